@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.22)
+project(tilepipe VERSION 0.1.0 LANGUAGES CXX)
+
+set(TILEPIPE_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF or AUTO")
+option(TILEPIPE_BUILD_CLI "Build the tilepipe command" ON)
+option(TILEPIPE_BUILD_PYTHON "Build the Python extension" OFF)
+option(TILEPIPE_BUILD_TESTS "Build the C++ tests" OFF)
+option(TILEPIPE_WERROR "Treat warnings and register spills as errors" OFF)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+
+add_library(tilepipe SHARED)
+add_library(tilepipe::tilepipe ALIAS tilepipe)
+target_compile_features(tilepipe PUBLIC cxx_std_20)
+target_include_directories(tilepipe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                           $<INSTALL_INTERFACE:include>)
+
+# The project's own tools and tests link this to reach the headers under src/.
+add_library(tilepipe_internal INTERFACE)
+target_link_libraries(tilepipe_internal INTERFACE tilepipe tilepipe_settings)
+
+foreach(part core plan cpu cuda tune api checkpoint)
+  add_subdirectory(src/${part})
+endforeach()
+if(TILEPIPE_HAS_CUDA)
+  add_subdirectory(src/kernels)
+endif()
+if(TILEPIPE_BUILD_CLI)
+  add_subdirectory(cli)
+endif()
+if(TILEPIPE_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(TILEPIPE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,51 @@
+# Compilers, warnings and the helper that declares one part of the library.
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+set(TILEPIPE_HAS_CUDA OFF)
+if(TILEPIPE_CUDA)
+  find_package(CUDAToolkit 13.0 QUIET)
+  if(CUDAToolkit_FOUND)
+    set(TILEPIPE_HAS_CUDA ON)
+    if(NOT CMAKE_CUDA_COMPILER)
+      set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+    endif()
+    # Each target names its own architectures: older CMake versions cannot spell sm_90a.
+    set(CMAKE_CUDA_ARCHITECTURES OFF)
+    set(CMAKE_CUDA_STANDARD 20)
+    enable_language(CUDA)
+  elseif(NOT TILEPIPE_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "TILEPIPE_CUDA is ON, but no CUDA toolkit 13.0 or later was found")
+  endif()
+endif()
+if(NOT TILEPIPE_HAS_CUDA)
+  message(STATUS "tilepipe: building the CPU back end only (the GPU one needs CUDA 13)")
+endif()
+
+add_library(tilepipe_settings INTERFACE)
+target_include_directories(tilepipe_settings INTERFACE ${PROJECT_SOURCE_DIR}/include
+                                                       ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(
+  tilepipe_settings INTERFACE TILEPIPE_HAS_CUDA=$<BOOL:${TILEPIPE_HAS_CUDA}>
+                              TILEPIPE_VERSION="${PROJECT_VERSION}")
+target_compile_options(
+  tilepipe_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>"
+                              "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-warn-spills>")
+if(TILEPIPE_WERROR)
+  target_compile_options(
+    tilepipe_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Werror>"
+                                "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xptxas=-Werror>")
+endif()
+
+# Declares the target tilepipe_<name> for one folder of src/ and links it into the library.
+function(tilepipe_add_part name)
+  add_library(tilepipe_${name} OBJECT ${ARGN})
+  target_link_libraries(tilepipe_${name} PRIVATE tilepipe_settings)
+  target_link_libraries(tilepipe PRIVATE $<BUILD_INTERFACE:tilepipe_${name}>)
+endfunction()

@@ -1,0 +1,64 @@
+// The operations. On a GPU each behaves like a kernel launch: it is ordered on the given stream,
+// never synchronises the host and can be captured in a graph. On the CPU it returns when done.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "tilepipe/options.hpp"
+#include "tilepipe/types.hpp"
+
+struct CUstream_st;  // NOLINT(readability-identifier-naming): what cudaStream_t points to.
+
+namespace tilepipe {
+
+/// Where and how a call runs.
+struct Execution {
+  Device device = Device::cpu();
+  CUstream_st* stream = nullptr;
+  Workspace workspace = {};
+  Options options = {};
+};
+
+/// out = residual + down(act(gate(x)) * up(x)), or down(act(up(x))) without a gate.
+/// Weights are [out, in]. `out` may be `x` or `residual` itself; any other overlap is refused.
+struct MlpArguments {
+  DType dtype = DType::kBFloat16;
+  ConstMatrix x = {};     ///< [tokens, hidden]
+  ConstMatrix up = {};    ///< [intermediate, hidden]
+  ConstMatrix down = {};  ///< [outputs, intermediate]
+  Activation activation = Activation::kIdentity;
+  std::optional<ConstMatrix> gate = std::nullopt;
+  std::optional<ConstVector> up_bias = std::nullopt;
+  std::optional<ConstVector> gate_bias = std::nullopt;
+  std::optional<ConstVector> down_bias = std::nullopt;
+  std::optional<ConstMatrix> residual = std::nullopt;
+  Matrix out = {};  ///< [tokens, outputs]
+};
+
+/// out = w[n-1](act(... act(w[0](x)))) for 1 to 8 weights, each [out, in].
+struct ChainArguments {
+  DType dtype = DType::kBFloat16;
+  ConstMatrix x = {};
+  std::span<const ConstMatrix> weights = {};
+  Activation activation = Activation::kIdentity;
+  Matrix out = {};
+};
+
+/// The bytes of workspace that the call needs; `execution.workspace` is ignored. The same bytes
+/// also serve any smaller token count.
+std::size_t workspace_size(const MlpArguments& arguments, const Execution& execution);
+std::size_t workspace_size(const ChainArguments& arguments, const Execution& execution);
+
+void mlp(const MlpArguments& arguments, const Execution& execution);
+void chain(const ChainArguments& arguments, const Execution& execution);
+
+/// Waits for every GPU that tilepipe has used, then throws TimeoutError, once, if a call missed
+/// its deadline since the last check.
+void check();
+
+/// GPU 0 where this build can use one, and otherwise the CPU.
+Device default_device();
+
+}  // namespace tilepipe

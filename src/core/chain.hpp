@@ -1,0 +1,53 @@
+// The one form that every dense operation is lowered to: a list of GEMM layers.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "tilepipe/operations.hpp"
+
+namespace tilepipe {
+
+inline constexpr int kMaxLayers = 8;
+inline constexpr std::int64_t kElementBytes = 2;
+
+/// act(weight(v) + bias), or act(gate(v) + gate_bias) * (weight(v) + bias) with a gate.
+/// Only a chain's first layer may have a gate.
+struct Layer {
+  ConstMatrix weight = {};
+  std::optional<ConstMatrix> gate = std::nullopt;
+  std::optional<ConstVector> bias = std::nullopt;
+  std::optional<ConstVector> gate_bias = std::nullopt;
+  Activation activation = Activation::kIdentity;
+};
+
+/// A call whose operands have been validated.
+struct Chain {
+  std::string_view operation;  ///< Names the call in messages.
+  DType dtype = DType::kBFloat16;
+  ConstMatrix x = {};
+  std::array<Layer, kMaxLayers> layer_storage = {};
+  int layer_count = 0;
+  std::optional<ConstMatrix> residual = std::nullopt;
+  Matrix out = {};
+
+  [[nodiscard]] std::span<const Layer> layers() const {
+    return std::span(layer_storage).first(layer_count);
+  }
+  [[nodiscard]] std::span<Layer> layers() { return std::span(layer_storage).first(layer_count); }
+};
+
+/// Validates and lowers the arguments. Throws InvalidArgument.
+Chain make_chain(const MlpArguments& arguments);
+Chain make_chain(const ChainArguments& arguments);
+
+/// Throws InvalidArgument for options that no call accepts.
+void validate(std::string_view operation, const Options& options);
+
+/// Throws InvalidArgument if the workspace is under `needed` bytes or overlaps an operand.
+void validate_workspace(const Chain& chain, const Workspace& workspace, std::size_t needed);
+
+}  // namespace tilepipe

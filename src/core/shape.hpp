@@ -1,0 +1,49 @@
+// All that planning needs to know of a chain: sizes and layouts, but no pointers.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "core/chain.hpp"
+
+namespace tilepipe {
+
+struct LayerShape {
+  std::int64_t inputs = 0;
+  std::int64_t outputs = 0;
+  bool gated = false;
+  /// The kernel reads the weights as they lie in [in, out] order.
+  bool transposed = false;
+  Activation activation = Activation::kIdentity;
+
+  [[nodiscard]] std::int64_t weight_rows() const { return gated ? 2 * outputs : outputs; }
+  friend bool operator==(const LayerShape&, const LayerShape&) = default;
+};
+
+struct ChainShape {
+  std::int64_t tokens = 0;
+  int layer_count = 0;
+  std::array<LayerShape, kMaxLayers> layer_storage = {};
+
+  [[nodiscard]] std::span<const LayerShape> layers() const {
+    return std::span(layer_storage).first(layer_count);
+  }
+  friend bool operator==(const ChainShape&, const ChainShape&) = default;
+};
+
+struct ChainShapeHash {
+  std::size_t operator()(const ChainShape& shape) const;
+};
+
+ChainShape shape_of(const Chain& chain);
+
+/// The shape of an MLP block with row-major weights.
+ChainShape mlp_shape(std::int64_t tokens, std::int64_t hidden, std::int64_t intermediate,
+                     Activation activation, bool gated);
+
+double flops(const ChainShape& shape);
+/// The weights, the input and the output, each moved once.
+double fewest_bytes(const ChainShape& shape);
+
+}  // namespace tilepipe

@@ -1,0 +1,18 @@
+// A chain as cuBLASLt calls: the fallback route, and the baseline of the benchmarks.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "core/chain.hpp"
+
+namespace tilepipe::gpu {
+
+/// For each layer, which of the heuristic's candidates runs. Zero is its first choice.
+using CublasLtChoice = std::array<int, kMaxLayers>;
+
+/// The chain's operands must have been staged (core/staging.hpp), and its GPU be current.
+std::size_t cublaslt_workspace_size(const Chain& chain);
+void run_cublaslt(const Chain& chain, const Execution& execution, const CublasLtChoice& choice);
+
+}  // namespace tilepipe::gpu

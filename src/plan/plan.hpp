@@ -1,0 +1,61 @@
+// A plan says how a chain is cut into tasks. It is a plain value and needs no GPU.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/shape.hpp"
+
+namespace tilepipe {
+
+/// Tokens in a tile: two warpgroups of 64.
+inline constexpr int kTileRows = 128;
+/// The step along K: one 128-byte swizzled row.
+inline constexpr int kBlockK = 64;
+inline constexpr int kTileWidthStep = 16;
+inline constexpr int kMaxTileWidth = 256;
+inline constexpr int kMaxSplits = 8;
+
+/// Which two tiles a cluster of two takes. Each block loads half of what they have in common.
+enum class Pairing : std::uint8_t {
+  kSharedWeights,  ///< Two token tiles of the same columns.
+  kSharedTokens,   ///< Two column tiles of the same tokens.
+};
+
+struct StagePlan {
+  /// Weight rows in a tile, those of the gate included.
+  int tile_width = kMaxTileWidth;
+  /// Pieces that K is cut into. The last piece, the finisher, adds the others' sums to its own.
+  int splits = 1;
+  /// K blocks that the finisher takes beyond an even share, to cover the others' hand-over.
+  int finisher_lead = 0;
+  /// K blocks in one slot of the shared-memory ring.
+  int slot_depth = 1;
+  /// Token tiles that sweep the weights together, so that L2 serves both operands.
+  int group_rows = 16;
+  Pairing pairing = Pairing::kSharedWeights;
+  /// Marks weights evict-first in L2.
+  bool stream_weights = false;
+  /// K blocks by which an L2 prefetch of the weights runs ahead of their load.
+  int prefetch_blocks = 0;
+
+  friend bool operator==(const StagePlan&, const StagePlan&) = default;
+};
+
+struct Plan {
+  int cluster_size = 1;
+  int stage_count = 0;
+  std::array<StagePlan, kMaxLayers> stages = {};
+
+  friend bool operator==(const Plan&, const Plan&) = default;
+};
+
+/// Why the plan cannot run this shape, or nothing if it can.
+std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape);
+
+/// One short line for people, such as "pairs: 224w | 128w/2".
+std::string describe(const Plan& plan);
+
+}  // namespace tilepipe

@@ -1,0 +1,34 @@
+// Hooks for the tracer and for tests. A call with a probe runs a separate, instrumented kernel.
+#pragma once
+
+#include <cstdint>
+
+namespace tilepipe {
+
+/// One task's times on one SM or thread, in nanoseconds. A time that does not apply stays zero.
+struct TaskRecord {
+  std::uint64_t worker_start_ns;
+  std::uint64_t drawn_ns;
+  std::uint64_t taken_ns;       ///< The math warps turned to this task.
+  std::uint64_t first_data_ns;  ///< Its first K block had arrived.
+  std::uint64_t multiplied_ns;
+  std::uint64_t reduced_ns;  ///< The other pieces' sums had been added.
+  std::uint64_t stored_ns;
+  std::uint64_t published_ns;
+  std::uint64_t input_wait_ns;  ///< A duration: how long its loader was blocked on signals.
+  std::uint64_t worker;
+};
+
+struct Probe {
+  /// One record for each ticket and cluster rank, in the device's memory.
+  TaskRecord* records = nullptr;
+  /// This ticket never publishes its tile.
+  int dropped_ticket = -1;
+  /// Every third task of this stage sleeps for `delay_ns` before it stores.
+  int delayed_stage = -1;
+  int delay_ns = 0;
+  /// Reads tiles without waiting for them: a deliberate fault that tests must catch.
+  bool skip_waits = false;
+};
+
+}  // namespace tilepipe
