@@ -1,0 +1,16 @@
+find_package(CLI11 REQUIRED)
+include(GNUInstallDirs)
+
+add_executable(
+  tilepipe_cli
+  main.cpp
+  presets.cpp
+  problem.cpp
+  progress.cpp
+  report.cpp
+  table.cpp
+)
+target_link_libraries(tilepipe_cli PRIVATE tilepipe_internal CLI11::CLI11)
+set_target_properties(tilepipe_cli PROPERTIES OUTPUT_NAME tilepipe
+                                              INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+install(TARGETS tilepipe_cli)

@@ -1,0 +1,1 @@
+tilepipe_add_part(checkpoint output_file.cpp)

@@ -1,0 +1,164 @@
+#include "problem.hpp"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <string_view>
+#include <utility>
+
+#include "core/chain.hpp"
+#include "cuda/gpu.hpp"
+#include "flag_checks.hpp"
+#include "presets.hpp"
+#include "tilepipe/tilepipe.hpp"
+#include "verbs.hpp"
+
+namespace tilepipe::cli {
+namespace {
+
+// Keeps the product of any two sizes, in bytes, inside 64 bits.
+constexpr std::int64_t kLargestSize = 1 << 30;
+
+std::string preset_names() {
+  std::vector<std::string_view> names;
+  for (const Preset& preset : presets()) names.push_back(preset.name);
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+Model find_model(const std::string& name) {
+  if (const auto preset = find_preset(name)) return {std::string(preset->name), preset->block};
+  throw InvalidArgument(fmt::format(
+      "--model '{}' is neither a folder nor a preset. The presets are {}", name, preset_names()));
+}
+
+Device parse_device(std::string_view text) {
+  if (text == "auto") return default_device();
+  if (text == "cpu") return Device::cpu();
+  constexpr std::string_view kPrefix = "cuda:";
+  int ordinal = text == "cuda" ? 0 : -1;
+  if (text.starts_with(kPrefix)) {
+    const char* end = text.data() + text.size();
+    if (std::from_chars(text.data() + kPrefix.size(), end, ordinal).ptr != end) ordinal = -1;
+  }
+  if (ordinal < 0) {
+    throw InvalidArgument(fmt::format("--device '{}' must be auto, cpu, cuda or cuda:N", text));
+  }
+  if (gpu::count() == 0) {
+    throw DeviceError(
+        fmt::format("--device {}: there is no GPU: {}", text, gpu::why_unavailable()));
+  }
+  gpu::properties(ordinal);  // Refuses an ordinal that does not exist.
+  return Device::cuda(ordinal);
+}
+
+}  // namespace
+
+void ProblemFlags::add_to(CLI::App& verb, ProblemDefaults defaults) {
+  models_ = std::move(defaults.models);
+  tokens_ = std::move(defaults.tokens);
+  add_model_flags(verb, defaults.lists);
+  CLI::Option* tokens = verb.add_option("--tokens", tokens_, "Rows of the input")
+                            ->check(integer_from(0, kLargestSize))
+                            ->default_str(fmt::format("{}", fmt::join(tokens_, ",")));
+  if (defaults.lists) {
+    tokens->delimiter(',');
+  } else {
+    tokens->expected(1)->allow_extra_args(false);
+  }
+  add_execution_flags(verb);
+  verb.footer("Presets: " + preset_names());
+}
+
+void ProblemFlags::add_model_flags(CLI::App& verb, bool lists) {
+  CLI::Option* model = verb.add_option("--model", models_, "A preset or a Hugging Face folder")
+                           ->default_str(fmt::format("{}", fmt::join(models_, ",")));
+  if (lists) {
+    model->delimiter(',');
+  } else {
+    model->expected(1)->allow_extra_args(false);
+  }
+  CLI::Option* hidden = verb.add_option("--hidden", block_.hidden, "Width of the input and output")
+                            ->check(integer_from(1, kLargestSize));
+  CLI::Option* intermediate =
+      verb.add_option("--intermediate", block_.intermediate, "Width between the two GEMMs")
+          ->check(integer_from(1, kLargestSize));
+  CLI::Option* activation = verb.add_option("--activation", activation_,
+                                            "identity, relu, relu2, gelu, gelu_tanh or silu");
+  CLI::Option* gated = verb.add_flag("--gated", block_.gated, "Use act(gate(x)) * up(x)");
+  CLI::Option* bias = verb.add_flag("--bias", block_.bias, "Give every projection a bias");
+  hidden->excludes(model)->needs(intermediate, activation);
+  for (CLI::Option* option : {intermediate, activation, gated, bias}) option->needs(hidden);
+}
+
+void ProblemFlags::add_execution_flags(CLI::App& verb) {
+  verb.add_option("--dtype", dtype_, "bf16 or fp16")->capture_default_str();
+  verb.add_option("--device", device_, "auto, cpu, cuda or cuda:N")->capture_default_str();
+  verb.add_option("--kernel", kernel_, "auto, hopper or cublaslt")->capture_default_str();
+  verb.add_option("--scheduler", scheduler_, "auto, single_tile, static or dynamic")
+      ->capture_default_str();
+  verb.add_flag_callback(
+      "--no-pipelined", [this] { options_.pipelined = false; }, "Launch once for each GEMM");
+  verb.add_option("--max-sms", options_.max_sms, "The most SMs or CPU threads to occupy")
+      ->check(integer_from(1, std::numeric_limits<int>::max()));
+  verb.add_option("--timeout-s", options_.timeout_s, "How long a tile waits for its input")
+      ->capture_default_str();
+}
+
+std::vector<Model> ProblemFlags::resolve_models() const {
+  if (block_.hidden > 0) {
+    Model model{fmt::format("{}x{}", block_.hidden, block_.intermediate), block_};
+    model.block.activation = parse_activation(activation_);
+    return {model};
+  }
+  if (models_.empty()) {
+    throw InvalidArgument("name a problem: --model, or --hidden, --intermediate and --activation");
+  }
+  std::vector<Model> models;
+  models.reserve(models_.size());
+  for (const std::string& name : models_) models.push_back(find_model(name));
+  return models;
+}
+
+Problem ProblemFlags::resolve() const {
+  Problem problem;
+  problem.models = resolve_models();
+  problem.tokens = tokens_;
+  problem.dtype = parse_dtype(dtype_);
+  problem.options = options_;
+  problem.options.scheduler = parse_scheduler(scheduler_);
+  problem.options.kernel = parse_kernel(kernel_);
+  validate("options", problem.options);
+  problem.device = parse_device(device_);
+  if (device_ == "auto" && problem.device.is_cpu()) problem.why_cpu = gpu::why_unavailable();
+  return problem;
+}
+
+std::string device_name(Device device) {
+  return device.is_cpu() ? "cpu" : fmt::format("cuda:{}", device.gpu);
+}
+
+std::string describe_device(const Problem& problem) {
+  if (problem.why_cpu) return fmt::format("cpu, because there is no GPU: {}", *problem.why_cpu);
+  if (problem.device.is_cpu()) return "cpu";
+  return fmt::format("{} ({})", device_name(problem.device),
+                     gpu::properties(problem.device.gpu).name);
+}
+
+std::string describe(const checkpoint::BlockShape& block) {
+  return fmt::format("{0} -> {1} -> {0}, {2}{3}{4}", block.hidden, block.intermediate,
+                     block.gated ? "gated " : "", name(block.activation),
+                     block.bias ? ", bias" : "");
+}
+
+nlohmann::ordered_json to_json(const Model& model) {
+  return {{"model", model.name},
+          {"hidden", model.block.hidden},
+          {"intermediate", model.block.intermediate},
+          {"activation", name(model.block.activation)},
+          {"gated", model.block.gated},
+          {"bias", model.block.bias}};
+}
+
+}  // namespace tilepipe::cli

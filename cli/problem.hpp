@@ -1,0 +1,80 @@
+// The flags that name a problem and say how it runs. Every verb shares them.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/block_shape.hpp"
+#include "tilepipe/options.hpp"
+#include "tilepipe/types.hpp"
+
+namespace CLI {  // NOLINT(readability-identifier-naming)
+class App;
+}
+
+namespace tilepipe::cli {
+
+struct Model {
+  std::string name;  ///< The preset, the folder as it was given, or "<hidden>x<intermediate>".
+  checkpoint::BlockShape block;
+  std::optional<std::filesystem::path> folder = std::nullopt;
+};
+
+struct Problem {
+  std::vector<Model> models;         ///< Never empty.
+  std::vector<std::int64_t> tokens;  ///< Never empty.
+  DType dtype = DType::kBFloat16;
+  Device device;
+  /// Why the CPU was chosen, if --device left the choice open and there is no GPU.
+  std::optional<std::string> why_cpu = std::nullopt;
+  Options options;
+};
+
+/// What differs between the verbs.
+struct ProblemDefaults {
+  /// Presets for when no model is named. If there are none, the user must name one.
+  std::vector<std::string> models = {};
+  std::vector<std::int64_t> tokens = {128};
+  /// Lets --model and --tokens take several values.
+  bool lists = false;
+};
+
+class ProblemFlags {
+ public:
+  /// The object must outlive the parsing.
+  void add_to(CLI::App& verb, ProblemDefaults defaults);
+
+  /// Call it once the flags are parsed. Throws InvalidArgument for values that name no problem.
+  [[nodiscard]] Problem resolve() const;
+
+ private:
+  void add_model_flags(CLI::App& verb, bool lists);
+  void add_execution_flags(CLI::App& verb);
+  [[nodiscard]] std::vector<Model> resolve_models() const;
+
+  std::vector<std::string> models_;
+  checkpoint::BlockShape block_;
+  std::string activation_;
+  std::vector<std::int64_t> tokens_;
+  std::string dtype_ = "bf16";
+  std::string device_ = "auto";
+  std::string scheduler_ = "auto";
+  std::string kernel_ = "auto";
+  Options options_;
+};
+
+/// "cpu" or "cuda:0".
+std::string device_name(Device device);
+/// "cuda:0 (NVIDIA H100)", "cpu", or "cpu, because there is no GPU: <why>".
+std::string describe_device(const Problem& problem);
+/// "768 -> 3072 -> 768, gelu_tanh, bias".
+std::string describe(const checkpoint::BlockShape& block);
+
+/// The fields model, hidden, intermediate, activation, gated and bias.
+nlohmann::ordered_json to_json(const Model& model);
+
+}  // namespace tilepipe::cli

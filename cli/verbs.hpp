@@ -1,0 +1,7 @@
+// The verbs of the command. Each adds a subcommand whose callback does the work, and fails by
+// throwing: main() prints the message as one line and exits non-zero.
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+namespace tilepipe::cli {}  // namespace tilepipe::cli
