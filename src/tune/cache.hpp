@@ -1,0 +1,61 @@
+// The tuner's winners, kept in memory and as one small JSON file each.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <shared_mutex>
+#include <string>
+#include <unordered_map>
+#include <variant>
+#include <vector>
+
+#include "cuda/cublaslt_route.hpp"
+#include "cuda/gpu.hpp"
+#include "plan/plan.hpp"
+
+namespace tilepipe {
+
+/// One way to run a chain on a GPU: our kernel with this plan, or cuBLASLt.
+using Tuned = std::variant<Plan, gpu::CublasLtChoice>;
+
+/// Any number of threads and processes may share a directory. No method touches CUDA.
+class TuningCache {
+ public:
+  /// Reads every entry now. It skips what is unreadable, damaged, of another format version or
+  /// not valid for its shape. With an empty path, winners are kept in memory only.
+  explicit TuningCache(std::filesystem::path directory);
+
+  [[nodiscard]] std::optional<Tuned> find(const gpu::Properties& gpu, DType dtype,
+                                          const ChainShape& shape) const;
+
+  struct Saved {
+    std::filesystem::path file;  ///< Empty if it could not be written.
+    std::string error;           ///< Why not.
+  };
+  /// find() returns the winner from now on, even if its file cannot be written.
+  Saved save(const gpu::Properties& gpu, DType dtype, const ChainShape& shape, const Tuned& tuned);
+
+ private:
+  struct Winner {
+    gpu::Properties gpu;
+    DType dtype;
+    Tuned tuned;
+  };
+  void remember(const ChainShape& shape, const Winner& winner);
+
+  std::filesystem::path directory_;
+  mutable std::shared_mutex mutex_;
+  std::unordered_map<ChainShape, std::vector<Winner>, ChainShapeHash> winners_;
+};
+
+/// $TILEPIPE_CACHE_DIR, else $XDG_CACHE_HOME/tilepipe, else ~/.cache/tilepipe, else empty.
+std::filesystem::path cache_directory();
+
+/// The cache that calls consult. The first use reads cache_directory().
+TuningCache& process_cache();
+
+/// A look-up in process_cache(). A plan that it returns has passed find_flaw().
+std::optional<Tuned> find_tuned(const gpu::Properties& gpu, DType dtype,
+                                const ChainShape& shape) noexcept;
+
+}  // namespace tilepipe

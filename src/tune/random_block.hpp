@@ -1,0 +1,51 @@
+// Random operands for a chain of any shape, for benchmarks and the tuner.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/shape.hpp"
+#include "cuda/memory.hpp"
+
+namespace tilepipe {
+
+/// A chain without its data.
+struct BlockSpec {
+  DType dtype = DType::kBFloat16;
+  ChainShape shape = {};
+  bool biased = false;
+  bool residual = false;
+  /// The gate lies right before the other half in memory, as serving engines keep it.
+  bool merged_gate = true;
+};
+
+/// Owns x, out and several sets of weights. The values are roughly normal, and scaled so that every
+/// layer's output is near one. Every operand is aligned and padded, so no call has to copy it.
+class RandomBlock {
+ public:
+  /// On a GPU it makes enough weight sets that none is still in L2 when its turn comes again.
+  RandomBlock(Device device, const BlockSpec& spec);
+
+  /// How many sets to rotate through at this token count.
+  [[nodiscard]] int weight_sets(std::int64_t tokens) const;
+
+  /// A chain over the first `tokens` rows, at most the spec's. All chains share x and out.
+  [[nodiscard]] Chain chain(int weight_set, std::int64_t tokens) const;
+
+  /// Fills out with NaN, so that a row which a call skips cannot pass a check.
+  void poison_output();
+
+  [[nodiscard]] Device device() const { return device_; }
+
+ private:
+  ConstMatrix add_matrix(std::int64_t rows, std::int64_t columns, float scale);
+  Layer add_layer(const LayerShape& shape);
+
+  Device device_;
+  BlockSpec spec_;
+  Buffer out_;
+  std::vector<Buffer> inputs_;
+  std::vector<Chain> chains_;
+};
+
+}  // namespace tilepipe

@@ -1,0 +1,44 @@
+// The plain FP32 computation that results are checked against.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/shape.hpp"
+
+namespace tilepipe {
+
+/// The chain's result, row-major, with no rounding between layers. Its views must lie on the host;
+/// `chain.out` is not touched.
+std::vector<float> reference(const Chain& chain);
+
+/// A host matrix as row-major FP32.
+std::vector<float> to_floats(DType dtype, const ConstMatrix& matrix);
+
+/// The norm of the difference over that of `expected`. It is NaN if either holds one, so that
+/// `error < limit` fails.
+double relative_error(std::span<const float> result, std::span<const float> expected);
+
+/// The relative error under which a 16-bit result is right: 8e-3 for most two-layer blocks.
+double error_limit(const ChainShape& shape);
+
+/// Checks a result of any size, on any device, in milliseconds: the reference covers up to 128
+/// rows spread over the tokens, the first and the last among them.
+class SpotCheck {
+ public:
+  /// Computes the reference at once, so `chain.out` may be one of the inputs.
+  SpotCheck(Device device, const Chain& chain);
+
+  /// Waits for the device, and gives the relative error of what `chain.out` holds then.
+  [[nodiscard]] double error() const;
+
+ private:
+  Device device_;
+  DType dtype_;
+  ConstMatrix out_;
+  std::vector<std::int64_t> rows_;
+  std::vector<float> expected_;
+};
+
+}  // namespace tilepipe
