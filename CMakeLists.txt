@@ -36,3 +36,5 @@ if(TILEPIPE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+include(cmake/Install.cmake)

@@ -1,0 +1,177 @@
+#include "tensor.hpp"
+
+#include <fmt/format.h>
+
+#include "tilepipe/errors.hpp"
+
+namespace tilepipe::python {
+namespace {
+
+std::string text_of(nb::handle object) {
+  return nb::str(object).c_str();
+}
+
+bool is_true(nb::handle object, nb::handle attribute) {
+  return nb::getattr(object, attribute).ptr() == Py_True;
+}
+
+std::int64_t integer_at(nb::handle tuple, int index) {
+  return nb::cast<std::int64_t>(nb::handle(PyTuple_GetItem(tuple.ptr(), index)));
+}
+
+[[noreturn]] void refuse_type(const Label& label, std::string_view problem) {
+  throw nb::type_error(fmt::format("{} {}", to_string(label), problem).c_str());
+}
+
+[[noreturn]] void refuse_value(const Label& label, std::string_view problem) {
+  throw InvalidArgument(fmt::format("{} {}", to_string(label), problem));
+}
+
+DType read_dtype(const Label& label, nb::handle object) {
+  const nb::object dtype = nb::getattr(object, torch().dtype);
+  if (dtype.is(torch().bfloat16)) return DType::kBFloat16;
+  if (dtype.is(torch().float16)) return DType::kFloat16;
+  refuse_type(label,
+              fmt::format("is {}, but must be torch.bfloat16 or torch.float16", text_of(dtype)));
+}
+
+}  // namespace
+
+std::string to_string(const Label& label) {
+  if (label.index < 0) return fmt::format("{}: {}", label.operation, label.argument);
+  return fmt::format("{}: {}[{}]", label.operation, label.argument, label.index);
+}
+
+void* to_pointer(nb::handle address) {
+  void* pointer = PyLong_AsVoidPtr(address.ptr());
+  if (pointer == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return pointer;
+}
+
+void* data_of(nb::handle tensor) {
+  return to_pointer(tensor.attr(torch().data_ptr)());
+}
+
+Tensor::Tensor(const Label& label, nb::handle object) : label_(label), object_(object) {
+  if (!PyObject_TypeCheck(object.ptr(),
+                          reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()))) {
+    refuse_type(label, fmt::format("is of type {}, but must be a torch.Tensor",
+                                   text_of(object.type().attr("__name__"))));
+  }
+  dtype_ = read_dtype(label, object);
+  read_device();
+  read_storage();
+}
+
+void Tensor::read_device() {
+  if (is_true(object_, torch().is_cuda)) {
+    device_ = Device::cuda(nb::cast<int>(object_.attr(torch().get_device)()));
+  } else if (!is_true(object_, torch().is_cpu)) {
+    refuse_value(label_, fmt::format("is on {}, but must be on the CPU or a CUDA device",
+                                     text_of(object_.attr("device"))));
+  }
+}
+
+void Tensor::read_storage() {
+  try {
+    shape_ = nb::getattr(object_, torch().shape);
+    strides_ = object_.attr(torch().stride)();
+    data_ = data_of(object_);
+  } catch (const nb::python_error& error) {
+    // Sparse and nested tensors have no strides or no pointer.
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    refuse_type(label_, fmt::format("has the layout {}, but must be a dense tensor with storage",
+                                    text_of(object_.attr("layout"))));
+  }
+  rank_ = static_cast<int>(PyTuple_Size(shape_.ptr()));
+  // Wrappers such as DTensor report a null pointer.
+  if (data_ == nullptr && nb::cast<std::int64_t>(object_.attr("numel")()) != 0) {
+    refuse_type(label_, fmt::format("is a {} with no storage, but must be a dense tensor",
+                                    text_of(object_.type().attr("__name__"))));
+  }
+}
+
+bool Tensor::requires_grad() const {
+  return is_true(object_, torch().requires_grad);
+}
+
+std::int64_t Tensor::size(int dimension) const {
+  return integer_at(shape_, dimension);
+}
+std::int64_t Tensor::stride(int dimension) const {
+  return integer_at(strides_, dimension);
+}
+
+void Tensor::refuse_shape(std::string_view rule) const {
+  refuse_value(label_, fmt::format("has the shape {}, but {}", text_of(nb::list(shape_)), rule));
+}
+
+void Tensor::require_like(const Tensor& x) const {
+  if (dtype_ != x.dtype_) {
+    refuse_type(label_,
+                fmt::format("is {} and x is {}, but all tensors must have one dtype",
+                            text_of(object_.attr("dtype")), text_of(x.object_.attr("dtype"))));
+  }
+  if (device_ != x.device_) {
+    refuse_value(label_,
+                 fmt::format("is on {} and x is on {}, but all must be on one device",
+                             text_of(object_.attr("device")), text_of(x.object_.attr("device"))));
+  }
+}
+
+void Tensor::require_leading_shape_of(const Tensor& x) const {
+  bool equal = rank_ == x.rank_;
+  for (int dimension = 0; equal && dimension < rank_ - 1; ++dimension) {
+    equal = size(dimension) == x.size(dimension);
+  }
+  if (!equal) {
+    refuse_shape(fmt::format("all dimensions but the last must equal those of x, which is {}",
+                             text_of(nb::list(x.shape_))));
+  }
+}
+
+void Tensor::require_unexpanded() const {
+  for (int dimension = 0; dimension < rank_; ++dimension) {
+    if (size(dimension) > 1 && stride(dimension) == 0) {
+      refuse_value(label_, fmt::format("has the strides {}, but its elements must not overlap",
+                                       text_of(nb::list(strides_))));
+    }
+  }
+}
+
+ConstMatrix Tensor::matrix() const {
+  if (rank_ != 2) refuse_shape("a weight must have two dimensions, [out, in]");
+  return {data_, size(0), size(1), stride(0), stride(1)};
+}
+
+ConstVector Tensor::vector() const {
+  if (rank_ != 1) refuse_shape("a bias must have one dimension");
+  return {data_, size(0), stride(0)};
+}
+
+std::optional<Matrix> Tensor::token_rows() const {
+  if (rank_ == 0) refuse_shape("must be [..., hidden]");
+  Matrix view{.data = data_, .rows = 1, .columns = size(rank_ - 1)};
+  view.column_stride = stride(rank_ - 1);
+  bool evenly_spaced = true;
+  for (int dimension = rank_ - 2; dimension >= 0; --dimension) {
+    const std::int64_t count = size(dimension);
+    if (count == 1) continue;  // Its stride is arbitrary.
+    if (view.rows == 1) {
+      view.row_stride = stride(dimension);
+    } else if (stride(dimension) != view.rows * view.row_stride) {
+      evenly_spaced = false;
+    }
+    view.rows *= count;
+  }
+  if (!evenly_spaced && view.rows != 0 && view.columns != 0) return std::nullopt;
+  return view;
+}
+
+nb::object Tensor::shape_with_width(std::int64_t width) const {
+  nb::list shape(shape_);
+  shape[rank_ - 1] = width;
+  return shape;
+}
+
+}  // namespace tilepipe::python

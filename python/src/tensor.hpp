@@ -1,0 +1,74 @@
+// Reads a torch.Tensor into the plain views that the library takes.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "tilepipe/types.hpp"
+#include "torch.hpp"
+
+namespace tilepipe::python {
+
+/// Names an argument in messages: {"mlp", "up"}, or {"chain", "weights", 2}.
+struct Label {
+  std::string_view operation;
+  std::string_view argument;
+  int index = -1;
+};
+
+/// "mlp: up" or "chain: weights[2]".
+std::string to_string(const Label& label);
+
+/// One argument's metadata. The caller keeps the tensor itself alive.
+class Tensor {
+ public:
+  /// Throws TypeError unless `object` is a dense BF16 or FP16 tensor, and ValueError unless it
+  /// lies on the CPU or a GPU.
+  Tensor(const Label& label, nb::handle object);
+
+  [[nodiscard]] nb::handle object() const { return object_; }
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] bool requires_grad() const;
+
+  /// Throws unless this tensor has the dtype and the device of `x`.
+  void require_like(const Tensor& x) const;
+  /// Throws unless all dimensions but the last are those of `x`.
+  void require_leading_shape_of(const Tensor& x) const;
+  /// Throws if a dimension repeats one element, as expand() makes it.
+  void require_unexpanded() const;
+
+  /// These two throw for any other rank.
+  [[nodiscard]] ConstMatrix matrix() const;
+  [[nodiscard]] ConstVector vector() const;
+  /// [..., width] as [tokens, width], or nothing if no single stride steps from token to token.
+  [[nodiscard]] std::optional<Matrix> token_rows() const;
+
+  /// This tensor's shape with `width` as the last dimension.
+  [[nodiscard]] nb::object shape_with_width(std::int64_t width) const;
+
+ private:
+  [[nodiscard]] std::int64_t size(int dimension) const;
+  [[nodiscard]] std::int64_t stride(int dimension) const;
+  void read_device();
+  void read_storage();
+  [[noreturn]] void refuse_shape(std::string_view rule) const;
+
+  Label label_;
+  nb::handle object_;
+  nb::object shape_;
+  nb::object strides_;
+  int rank_ = 0;
+  void* data_ = nullptr;
+  DType dtype_ = DType::kBFloat16;
+  Device device_;
+};
+
+/// A Python int as a pointer.
+void* to_pointer(nb::handle address);
+/// tensor.data_ptr()
+void* data_of(nb::handle tensor);
+
+}  // namespace tilepipe::python

@@ -1,0 +1,45 @@
+#include "torch.hpp"
+
+namespace tilepipe::python {
+namespace {
+
+Torch loaded;
+
+nb::handle keep(nb::object object) {
+  return object.release();
+}
+nb::handle intern(const char* name) {
+  return PyUnicode_InternFromString(name);
+}
+
+}  // namespace
+
+void load_torch() {
+  const nb::module_ module = nb::module_::import_("torch");
+  const nb::object native = module.attr("_C");
+  loaded = {
+      .tensor_type = keep(module.attr("Tensor")),
+      .bfloat16 = keep(module.attr("bfloat16")),
+      .float16 = keep(module.attr("float16")),
+      .empty_like = keep(module.attr("empty_like")),
+      .is_grad_enabled = keep(module.attr("is_grad_enabled")),
+      .increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version")),
+      // torch.cuda.current_stream() builds a Stream object, which costs microseconds.
+      .current_raw_stream = keep(nb::getattr(native, "_cuda_getCurrentRawStream", nb::none())),
+      .data_ptr = intern("data_ptr"),
+      .dtype = intern("dtype"),
+      .get_device = intern("get_device"),
+      .is_cpu = intern("is_cpu"),
+      .is_cuda = intern("is_cuda"),
+      .new_empty = intern("new_empty"),
+      .requires_grad = intern("requires_grad"),
+      .shape = intern("shape"),
+      .stride = intern("stride"),
+  };
+}
+
+const Torch& torch() {
+  return loaded;
+}
+
+}  // namespace tilepipe::python

@@ -1,0 +1,37 @@
+// The little that the extension needs of PyTorch, reached through Python. With no torch headers,
+// one build serves every torch version.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace tilepipe::python {
+
+namespace nb = nanobind;
+
+/// Objects and attribute names, looked up once. They live as long as the process.
+struct Torch {
+  nb::handle tensor_type;
+  nb::handle bfloat16;
+  nb::handle float16;
+  nb::handle empty_like;
+  nb::handle is_grad_enabled;
+  nb::handle increment_version;
+  /// Maps a device ordinal to its current cudaStream_t. None if torch was built without CUDA.
+  nb::handle current_raw_stream;
+
+  nb::handle data_ptr;
+  nb::handle dtype;
+  nb::handle get_device;
+  nb::handle is_cpu;
+  nb::handle is_cuda;
+  nb::handle new_empty;
+  nb::handle requires_grad;
+  nb::handle shape;
+  nb::handle stride;
+};
+
+/// Imports torch. Call it once, before torch().
+void load_torch();
+const Torch& torch();
+
+}  // namespace tilepipe::python

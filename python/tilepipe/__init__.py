@@ -1,0 +1,13 @@
+"""MLP blocks as one tile-pipelined launch, on PyTorch tensors.
+
+A call runs where its tensors lie: GPU tensors on the GPU, CPU tensors on the CPU back end.
+"""
+
+# Importing torch first lets the extension share the CUDA libraries that torch has loaded.
+import torch  # noqa: F401
+
+from tilepipe._core import version as __version__
+from tilepipe._operations import chain, check, mlp
+from tilepipe._options import Options
+
+__all__ = ["Options", "__version__", "chain", "check", "mlp"]

@@ -1,0 +1,82 @@
+"""The operations. The extension validates their arguments, in one pass."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from torch import Tensor
+
+from tilepipe import _core
+from tilepipe._autograd import forbid_backward
+from tilepipe._options import Options, lower_options
+
+Activation = Literal["identity", "relu", "relu2", "gelu", "gelu_tanh", "silu"]
+
+
+def mlp(
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    activation: Activation,
+    gate: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    options: Options | None = None,
+) -> Tensor:
+    """Returns residual + down(act(gate(x)) * up(x)), or down(act(up(x))) without a gate.
+
+    All tensors are BF16, or all FP16, and lie on one device, with any strides. On a GPU the call
+    is queued on the current stream; on the CPU it returns when done. It has no backward pass.
+
+    Args:
+        x: [..., hidden].
+        up: [intermediate, hidden], as nn.Linear holds it.
+        down: [outputs, intermediate].
+        activation: Applied to the gate's product if there is a gate, and otherwise to up's.
+        gate: [intermediate, hidden].
+        up_bias: [intermediate].
+        gate_bias: [intermediate]; it needs a gate.
+        down_bias: [outputs].
+        residual: [..., outputs].
+        out: [..., outputs]. It may be `x` or `residual` itself; any other overlap is refused.
+        options: How the call runs.
+
+    Raises:
+        TypeError, ValueError: For bad arguments, before anything is launched.
+    """
+    native = lower_options("mlp", options)
+    call = _core.lower_mlp(
+        x, up, down, activation, gate, up_bias, gate_bias, down_bias, residual, out, native
+    )
+    result = call.run()
+    return forbid_backward(result, call) if call.needs_gradient else result
+
+
+def chain(
+    x: Tensor,
+    weights: Iterable[Tensor],
+    *,
+    activation: Activation = "identity",
+    out: Tensor | None = None,
+    options: Options | None = None,
+) -> Tensor:
+    """Applies 1 to 8 weights, each [out, in], to `x` in turn, with the activation between them.
+
+    Everything else is as for `mlp`.
+    """
+    call = _core.lower_chain(x, weights, activation, out, lower_options("chain", options))
+    result = call.run()
+    return forbid_backward(result, call) if call.needs_gradient else result
+
+
+def check() -> None:
+    """Waits for every GPU that tilepipe has used.
+
+    Raises:
+        TimeoutError: Once, if a call missed its deadline since the last check. The output that
+            depended on the late tile holds NaN.
+    """
+    _core.check()

@@ -1,0 +1,62 @@
+"""How a call runs."""
+
+import dataclasses
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from tilepipe import _core
+
+_LARGEST_INT = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How a call runs. No option changes what it computes.
+
+    Attributes:
+        scheduler: Who gets the next tile.
+        kernel: Which GPU code runs. The CPU back end ignores the choice.
+        pipelined: False runs the same kernel once for each GEMM.
+        max_sms: The most SMs, or CPU threads, that the call occupies.
+        timeout_s: How long a tile waits for its input before the call gives up; see `check`.
+    """
+
+    scheduler: Literal["auto", "single_tile", "static", "dynamic"] = "auto"
+    kernel: Literal["auto", "hopper", "cublaslt"] = "auto"
+    pipelined: bool = True
+    max_sms: int | None = None
+    timeout_s: float = 10.0
+
+    def __post_init__(self) -> None:
+        self._require("scheduler", str, "a str")
+        self._require("kernel", str, "a str")
+        self._require("pipelined", bool, "a bool")
+        self._require("timeout_s", Real, "a number")
+        max_sms = self.max_sms
+        if max_sms is not None:
+            self._require("max_sms", Integral, "an int or None")
+            max_sms = max(-_LARGEST_INT, min(int(max_sms), _LARGEST_INT))
+        # Lowered once here, so that a call pays for neither parsing nor validation.
+        vars(self)["_native"] = _core.make_options(
+            self.scheduler, self.kernel, self.pipelined, max_sms, float(self.timeout_s)
+        )
+
+    def __reduce__(self) -> tuple[type["Options"], tuple[Any, ...]]:
+        return type(self), dataclasses.astuple(self)
+
+    def _require(self, field: str, kind: type, description: str) -> None:
+        value = getattr(self, field)
+        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+            raise TypeError(f"Options: {field} is {value!r}, but must be {description}")
+
+
+_DEFAULT: _core.Options = vars(Options())["_native"]
+
+
+def lower_options(operation: str, options: Options | None) -> _core.Options:
+    if options is None:
+        return _DEFAULT
+    if not isinstance(options, Options):
+        raise TypeError(f"{operation}: options is {options!r}, but must be a tilepipe.Options")
+    native: _core.Options = options.__dict__["_native"]
+    return native

@@ -1,0 +1,102 @@
+"""Forced plans and injected faults, for tilepipe's own tests and measurements. Not a stable API.
+
+`mlp` and `chain` take the public arguments and the fields of `Overrides`. `workspace_size` and
+`route` take the arguments of either: a sequence of weights in second place means a chain.
+"""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilepipe import _core
+from tilepipe._lowering import lower, lower_chain, lower_mlp
+
+Plan = dict[str, Any]
+
+RECORD_WORDS = _core.record_words
+"""The int64 words in one task's record."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Overrides:
+    """What a test may force on a call. src/api/dispatch.hpp and src/plan/probe.hpp explain each."""
+
+    plan: Plan | None = None
+    workers: int | None = None
+    epoch: int | None = None
+    workspace: Tensor | None = None
+    dropped_ticket: int = -1
+    delayed_stage: int = -1
+    delay_ns: int = 0
+    skip_waits: bool = False
+    records: Tensor | None = None
+    """Zeroed int64, with `RECORD_WORDS` for each ticket and cluster rank. Its size is trusted."""
+
+    def probe(self) -> _core.Probe | None:
+        faulty = self.dropped_ticket >= 0 or self.delayed_stage >= 0 or self.skip_waits
+        if not faulty and self.records is None:
+            return None
+        return _core.make_probe(
+            self.records, self.dropped_ticket, self.delayed_stage, self.delay_ns, self.skip_waits
+        )
+
+
+class Route(NamedTuple):
+    backend: str
+    plan: Plan | None
+    tuned: bool
+
+
+def mlp(x: Tensor, up: Tensor, down: Tensor, **keywords: Any) -> Tensor:
+    overrides = _take_overrides(keywords, x)
+    return _run(lower_mlp(x, up, down, **keywords), overrides)
+
+
+def chain(x: Tensor, weights: Sequence[Tensor], **keywords: Any) -> Tensor:
+    overrides = _take_overrides(keywords, x)
+    return _run(lower_chain(x, weights, **keywords), overrides)
+
+
+def workspace_size(*arguments: Any, **keywords: Any) -> int:
+    return _core.workspace_size(lower(*arguments, **keywords))
+
+
+def route(*arguments: Any, **keywords: Any) -> Route:
+    backend, plan, tuned = _core.route(lower(*arguments, **keywords))
+    return Route(backend, None if plan is None else json.loads(plan), tuned)
+
+
+def candidate_plans(
+    tokens: int, hidden: int, intermediate: int, activation: str, gated: bool, count: int
+) -> list[Plan]:
+    """The plans worth measuring on GPU 0, or else on an H100. The default comes first."""
+    texts = _core.candidate_plans(tokens, hidden, intermediate, activation, gated, count)
+    return [json.loads(text) for text in texts]
+
+
+def gpu_count() -> int:
+    """The GPUs that this build can use."""
+    return _core.gpu_count()
+
+
+def _take_overrides(keywords: dict[str, Any], x: Tensor) -> Overrides:
+    names = [field.name for field in dataclasses.fields(Overrides) if field.name in keywords]
+    overrides = Overrides(**{name: keywords.pop(name) for name in names})
+    for name, dtype in (("workspace", torch.uint8), ("records", torch.int64)):
+        tensor = getattr(overrides, name)
+        if tensor is None:
+            continue
+        if (tensor.dtype, tensor.device) != (dtype, x.device) or not tensor.is_contiguous():
+            raise ValueError(f"{name} must be a contiguous {dtype} tensor on {x.device}")
+    return overrides
+
+
+def _run(call: _core.Call, overrides: Overrides) -> Tensor:
+    plan = None if overrides.plan is None else json.dumps(overrides.plan)
+    return _core.run_overridden(
+        call, plan, overrides.probe(), overrides.workers, overrides.epoch, overrides.workspace
+    )
