@@ -4,4 +4,5 @@
 #include "tilepipe/errors.hpp"
 #include "tilepipe/operations.hpp"
 #include "tilepipe/options.hpp"
+#include "tilepipe/tune.hpp"
 #include "tilepipe/types.hpp"

@@ -8,10 +8,14 @@
 
 namespace tilepipe::gpu {
 
+/// How many candidates the heuristic is asked for.
+inline constexpr int kCublasLtCandidates = 8;
+
 /// For each layer, which of the heuristic's candidates runs. Zero is its first choice.
 using CublasLtChoice = std::array<int, kMaxLayers>;
 
 /// The chain's operands must have been staged (core/staging.hpp), and its GPU be current.
+/// Its last layer has neither a gate nor an activation, as in every public operation.
 std::size_t cublaslt_workspace_size(const Chain& chain);
 void run_cublaslt(const Chain& chain, const Execution& execution, const CublasLtChoice& choice);
 

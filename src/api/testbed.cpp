@@ -1,0 +1,52 @@
+#include "api/testbed.hpp"
+
+#include <algorithm>
+
+#include "api/dispatch.hpp"
+
+namespace tilepipe {
+namespace {
+
+std::size_t workspace_for_either_route(Device device, const Chain& chain) {
+  const std::size_t bytes = workspace_size(chain, {.device = device});
+  if constexpr (TILEPIPE_HAS_CUDA) {
+    if (!device.is_cpu()) return std::max(bytes, gpu::cublaslt_workspace_size(chain));
+  }
+  return bytes;
+}
+
+void run_forced(const Chain& chain, const Execution& execution, const Tuned& forced) {
+  if (const auto* plan = std::get_if<Plan>(&forced)) return run(chain, execution, {.plan = *plan});
+  if constexpr (TILEPIPE_HAS_CUDA) {
+    // A random block needs no staging.
+    gpu::run_cublaslt(chain, execution, std::get<gpu::CublasLtChoice>(forced));
+  }
+}
+
+}  // namespace
+
+Testbed::Testbed(RandomBlock& block, const Timer& timer, std::int64_t tokens)
+    : block_(block),
+      timer_(timer),
+      weight_sets_(block.weight_sets(tokens)),
+      chain_(block.chain(weight_sets_ - 1, tokens)),
+      reference_(block.device(), chain_),
+      workspace_(block.device(), workspace_for_either_route(block.device(), chain_)) {}
+
+Recording Testbed::record(const Options& options, const std::optional<Tuned>& forced) {
+  return timer_.record(weight_sets_, [this, options, forced](CUstream_st* stream, int weight_set) {
+    const Chain chain = block_.chain(weight_set, chain_.x.rows);
+    const Execution execution{
+        block_.device(), stream, {workspace_.data(), workspace_.bytes()}, options};
+    forced ? run_forced(chain, execution, *forced) : run(chain, execution);
+  });
+}
+
+double Testbed::error_of(const Recording& recording) {
+  block_.poison_output();
+  workspace_.fill(0xFF);
+  recording(0);
+  return reference_.error();
+}
+
+}  // namespace tilepipe

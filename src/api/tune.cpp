@@ -1,0 +1,111 @@
+#include "api/tune.hpp"
+
+#include <chrono>
+#include <cmath>
+
+#include "api/testbed.hpp"
+#include "core/refuse.hpp"
+#include "core/slice.hpp"
+#include "cuda/graph_timer.hpp"
+#include "plan/planner.hpp"
+#include "tune/tuner.hpp"
+
+namespace tilepipe {
+namespace {
+
+constexpr std::string_view kOperation = "tune";
+constexpr int kHopper = 90;
+constexpr int kPlanCandidates = 96;
+
+void refuse_unless_tunable(const ChainShape& shape, const Execution& execution, double budget_s) {
+  const Options& options = execution.options;
+  validate(kOperation, options);
+  if (!std::isfinite(budget_s) || budget_s <= 0) {
+    refuse(kOperation, "budget_s is {}, but must be positive and finite", budget_s);
+  }
+  if (options.max_sms || !options.pipelined) {
+    refuse(kOperation, "{}, but only pipelined calls on the whole GPU take a tuned choice",
+           options.max_sms ? fmt::format("max_sms is {}", *options.max_sms) : "pipelined is false");
+  }
+  for (const LayerShape& layer : shape.layers()) {
+    if (shape.tokens > 0 && layer.inputs > 0 && layer.outputs > 0) continue;
+    refuse(kOperation, "a layer takes {} tokens from width {} to {}, but no size may be zero",
+           shape.tokens, layer.inputs, layer.outputs);
+  }
+  if (execution.device.is_cpu()) {
+    refuse(kOperation, "the device is the CPU, but only calls on a GPU can be tuned");
+  }
+  const gpu::Properties& card = gpu::properties(execution.device.gpu);
+  if (options.kernel == Kernel::kHopper && card.compute_capability != kHopper) {
+    refuse(kOperation, "kernel is 'hopper', but {} is not of compute capability 9.0", card.name);
+  }
+  if constexpr (TILEPIPE_HAS_CUDA) {
+    if (gpu::is_capturing(execution.device.gpu, execution.stream)) {
+      refuse(kOperation, "the stream is being captured, but tuning must wait for the GPU");
+    }
+  }
+}
+
+Candidates candidates_for(const ChainShape& shape, const gpu::Properties& card, Kernel kernel) {
+  Candidates candidates{.cublaslt = kernel != Kernel::kHopper, .layer_count = shape.layer_count};
+  if (card.compute_capability == kHopper && kernel != Kernel::kCublasLt) {
+    candidates.plans = candidate_plans(shape, machine_for(card.name, card.sms), kPlanCandidates);
+  }
+  return candidates;
+}
+
+BlockSpec spec_of(const Chain& chain) {
+  const Layer& first = chain.layers().front();
+  return {.dtype = chain.dtype,
+          .shape = shape_of(chain),
+          .biased = first.bias || chain.layers().back().bias,
+          .residual = chain.residual.has_value(),
+          .merged_gate = first.gate && (merge_rows(*first.gate, first.weight) ||
+                                        merge_rows(first.weight, *first.gate))};
+}
+
+}  // namespace
+
+TuneReport tune(const BlockSpec& spec, const Execution& execution, double budget_s) {
+  const ChainShape& shape = spec.shape;
+  refuse_unless_tunable(shape, execution, budget_s);
+  const auto start = std::chrono::steady_clock::now();
+  const gpu::Properties& card = gpu::properties(execution.device.gpu);
+  RandomBlock block(execution.device, spec);
+  const Timer timer(execution.device);
+  Testbed testbed(block, timer, shape.tokens);
+
+  const auto prepare = [&](const Tuned& candidate) {
+    Recording recording = testbed.record(execution.options, candidate);
+    if (const double error = testbed.error_of(recording); !(error < error_limit(shape))) {
+      throw DeviceError(fmt::format("its relative error is {:.1e}, but must be under {:.1e}", error,
+                                    error_limit(shape)));
+    }
+    return recording;
+  };
+  const Outcome outcome =
+      find_winner(candidates_for(shape, card, execution.options.kernel), prepare, budget_s);
+  const TuningCache::Saved saved = process_cache().save(card, spec.dtype, shape, outcome.winner);
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  return {.backend = std::string(backend_of(outcome.winner)),
+          .choice = describe(outcome.winner, shape.layer_count),
+          .tuned_us = outcome.winner_us,
+          .untuned_us = outcome.untuned_us,
+          .hopper_us = outcome.plan_us,
+          .cublaslt_us = outcome.cublaslt_us,
+          .candidates = outcome.tried,
+          .rejected = outcome.rejected,
+          .elapsed_s = elapsed.count(),
+          .cache_file = saved.file.string(),
+          .cache_error = saved.error};
+}
+
+TuneReport tune(const MlpArguments& arguments, const Execution& execution, double budget_s) {
+  return tune(spec_of(make_chain(arguments)), execution, budget_s);
+}
+
+TuneReport tune(const ChainArguments& arguments, const Execution& execution, double budget_s) {
+  return tune(spec_of(make_chain(arguments)), execution, budget_s);
+}
+
+}  // namespace tilepipe

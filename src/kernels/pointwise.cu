@@ -1,0 +1,122 @@
+#include "core/activation.hpp"
+#include "core/arithmetic.hpp"
+#include "kernels/element.cuh"
+#include "kernels/pointwise.hpp"
+
+namespace tilepipe::kernels {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kChunkElements = 8;
+
+/// One thread's elements of one row. They stay packed until they are used, so that no operand's
+/// load waits for another's.
+struct Chunk {
+  std::uint32_t pairs[kChunkElements / 2] = {};
+
+  __device__ std::uint16_t get(int i) const {
+    return static_cast<std::uint16_t>(pairs[i / 2] >> (i % 2 * 16));
+  }
+  /// Each element is set once at most.
+  __device__ void set(int i, std::uint32_t bits) { pairs[i / 2] |= bits << (i % 2 * 16); }
+};
+
+/// Where a thread's chunk lies.
+struct Position {
+  std::int64_t row;
+  std::int64_t column;
+  int count;  ///< Fewer than kChunkElements at the end of an odd row.
+};
+
+__device__ __forceinline__ bool is_one_access(const void* first, const Position& at) {
+  return at.count == kChunkElements && reinterpret_cast<std::uintptr_t>(first) % sizeof(Chunk) == 0;
+}
+
+/// Zeros for an absent operand.
+__device__ __forceinline__ Chunk load(const ConstMatrix& matrix, const Position& at) {
+  Chunk chunk;
+  if (matrix.data == nullptr) return chunk;
+  const auto* first = static_cast<const std::uint16_t*>(matrix.data) + at.row * matrix.row_stride +
+                      at.column * matrix.column_stride;
+  if (matrix.column_stride == 1 && is_one_access(first, at)) {
+    const uint4 words = *reinterpret_cast<const uint4*>(first);
+    return {{words.x, words.y, words.z, words.w}};
+  }
+#pragma unroll
+  for (int i = 0; i < kChunkElements; ++i) {
+    if (i < at.count) chunk.set(i, first[i * matrix.column_stride]);
+  }
+  return chunk;
+}
+
+__device__ __forceinline__ Chunk load(const ConstVector& vector, const Position& at) {
+  return load(ConstMatrix{vector.data, 1, vector.size, 0, vector.stride}, at);
+}
+
+__device__ __forceinline__ void store(const Matrix& matrix, const Position& at,
+                                      const Chunk& chunk) {
+  auto* first = static_cast<std::uint16_t*>(matrix.data) + at.row * matrix.row_stride + at.column;
+  if (is_one_access(first, at)) {
+    // A plain assignment is compiled to four stores.
+    __stwb(reinterpret_cast<uint4*>(first),
+           make_uint4(chunk.pairs[0], chunk.pairs[1], chunk.pairs[2], chunk.pairs[3]));
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kChunkElements; ++i) {
+    if (i < at.count) first[i] = chunk.get(i);
+  }
+}
+
+template <DType kDType, Activation kActivation>
+__global__ void __launch_bounds__(kThreads) pointwise(Pointwise operands, std::int64_t row_chunks) {
+  const std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const std::int64_t row = index / row_chunks;
+  if (row >= operands.out.rows) return;
+  const std::int64_t column = (index - row * row_chunks) * kChunkElements;
+  const Position at{row, column,
+                    static_cast<int>(smaller(operands.out.columns - column, kChunkElements))};
+
+  const Chunk value = load(operands.value, at);
+  const Chunk gate = load(operands.gate, at);
+  const Chunk bias = load(operands.bias, at);
+  const Chunk gate_bias = load(operands.gate_bias, at);
+  const bool gated = operands.gate.data != nullptr;
+  Chunk result;
+#pragma unroll
+  for (int i = 0; i < kChunkElements; ++i) {
+    const float linear = widen(kDType, value.get(i)) + widen(kDType, bias.get(i));
+    const float gating = widen(kDType, gate.get(i)) + widen(kDType, gate_bias.get(i));
+    const float activated = activate<kActivation>(gated ? gating : linear);
+    result.set(i, narrow(kDType, gated ? activated * linear : activated));
+  }
+  store(operands.out, at, result);
+}
+
+template <DType kDType>
+auto kernel_for(Activation activation) {
+  switch (activation) {
+    case Activation::kRelu: return pointwise<kDType, Activation::kRelu>;
+    case Activation::kRelu2: return pointwise<kDType, Activation::kRelu2>;
+    case Activation::kGelu: return pointwise<kDType, Activation::kGelu>;
+    case Activation::kGeluTanh: return pointwise<kDType, Activation::kGeluTanh>;
+    case Activation::kSilu: return pointwise<kDType, Activation::kSilu>;
+    case Activation::kIdentity: break;
+  }
+  return pointwise<kDType, Activation::kIdentity>;
+}
+
+}  // namespace
+
+cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
+                             cudaStream_t stream) {
+  const std::int64_t row_chunks = ceil_div(operands.out.columns, kChunkElements);
+  const auto blocks = static_cast<unsigned>(ceil_div(operands.out.rows * row_chunks, kThreads));
+  const cudaLaunchConfig_t launch{
+      .gridDim = dim3(blocks), .blockDim = dim3(kThreads), .stream = stream};
+  const auto kernel = dtype == DType::kBFloat16 ? kernel_for<DType::kBFloat16>(activation)
+                                                : kernel_for<DType::kFloat16>(activation);
+  return cudaLaunchKernelEx(&launch, kernel, operands, row_chunks);
+}
+
+}  // namespace tilepipe::kernels

@@ -1,0 +1,23 @@
+// The pass between two cuBLASLt products: biases, activation and gating in one kernel.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "tilepipe/types.hpp"
+
+namespace tilepipe::kernels {
+
+/// out = act(gate + gate_bias) * (value + bias), or act(value + bias) without a gate. An operand
+/// with no data is absent. The matrices are row-major, and `out` may be either input.
+struct Pointwise {
+  ConstMatrix value = {};
+  ConstMatrix gate = {};
+  ConstVector bias = {};
+  ConstVector gate_bias = {};
+  Matrix out = {};
+};
+
+cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
+                             cudaStream_t stream);
+
+}  // namespace tilepipe::kernels

@@ -1,0 +1,142 @@
+#include "tune/cache.hpp"
+
+#include <fmt/format.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <fstream>
+#include <mutex>
+#include <random>
+#include <system_error>
+
+#include "tune/cache_entry.hpp"
+
+namespace tilepipe {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// An entry takes a few kilobytes at most.
+constexpr std::uintmax_t kMaxEntryBytes = 1 << 16;
+
+bool same_kind(const gpu::Properties& one, const gpu::Properties& other) {
+  return one.sms == other.sms && one.compute_capability == other.compute_capability &&
+         one.name == other.name;
+}
+
+std::optional<CacheEntry> read_entry(const fs::path& path) {
+  // file_size() fails for a pipe or a device, which a read could block on.
+  std::error_code error;
+  if (path.extension() != ".json" || fs::file_size(path, error) > kMaxEntryBytes || error) {
+    return std::nullopt;
+  }
+  std::ifstream file(path, std::ios::binary);
+  std::string text;
+  std::getline(file, text, '\0');
+  std::optional<CacheEntry> entry = parse_entry(text);
+  // A copy under another name would shadow every later winner for its problem.
+  if (entry && file_name(*entry) != path.filename()) return std::nullopt;
+  return entry;
+}
+
+/// Readers see the old file or the new one, never a part. Of several writers, the last one wins.
+std::error_code write_atomically(const fs::path& path, std::string_view text) {
+  // Process ids repeat across the containers and machines that may share the directory.
+  std::random_device random;
+  const fs::path temporary = fmt::format("{}.{:08x}{:08x}.tmp", path.string(), random(), random());
+
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+  if (error) return error;
+  errno = 0;
+  std::ofstream file(temporary, std::ios::binary);
+  file << text;
+  file.close();
+  if (file) {
+    fs::rename(temporary, path, error);
+  } else {
+    error.assign(errno != 0 ? errno : EIO, std::generic_category());
+  }
+  std::error_code ignored;
+  if (error) fs::remove(temporary, ignored);
+  return error;
+}
+
+fs::path path_in_variable(const char* variable) {
+  const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): we never set one.
+  return value == nullptr ? "" : value;
+}
+
+}  // namespace
+
+TuningCache::TuningCache(fs::path directory) : directory_(std::move(directory)) {
+  std::error_code error;
+  // The process may change its working directory before it saves.
+  if (!directory_.empty()) directory_ = fs::absolute(directory_, error);
+  for (fs::directory_iterator file(directory_, error), end; !error && file != end;
+       file.increment(error)) {
+    if (const std::optional<CacheEntry> entry = read_entry(file->path())) {
+      remember(entry->shape, {entry->gpu, entry->dtype, entry->tuned});
+    }
+  }
+}
+
+std::optional<Tuned> TuningCache::find(const gpu::Properties& gpu, DType dtype,
+                                       const ChainShape& shape) const {
+  const std::shared_lock lock(mutex_);
+  if (winners_.empty()) return std::nullopt;
+  const auto found = winners_.find(shape);
+  if (found == winners_.end()) return std::nullopt;
+  for (const Winner& winner : found->second) {
+    if (winner.dtype == dtype && same_kind(winner.gpu, gpu)) return winner.tuned;
+  }
+  return std::nullopt;
+}
+
+TuningCache::Saved TuningCache::save(const gpu::Properties& gpu, DType dtype,
+                                     const ChainShape& shape, const Tuned& tuned) {
+  remember(shape, {gpu, dtype, tuned});
+  if (directory_.empty()) return {{}, "there is no cache directory; set TILEPIPE_CACHE_DIR"};
+
+  const CacheEntry entry{gpu, dtype, shape, tuned};
+  const fs::path file = directory_ / file_name(entry);
+  if (const std::error_code error = write_atomically(file, to_text(entry))) {
+    return {{}, fmt::format("cannot write to {}: {}", directory_.string(), error.message())};
+  }
+  return {file, {}};
+}
+
+void TuningCache::remember(const ChainShape& shape, const Winner& winner) {
+  const std::unique_lock lock(mutex_);
+  std::vector<Winner>& known = winners_[shape];
+  std::erase_if(known, [&](const Winner& old) {
+    return old.dtype == winner.dtype && same_kind(old.gpu, winner.gpu);
+  });
+  known.push_back(winner);
+}
+
+fs::path cache_directory() {
+  if (fs::path own = path_in_variable("TILEPIPE_CACHE_DIR"); !own.empty()) return own;
+  if (const fs::path xdg = path_in_variable("XDG_CACHE_HOME"); xdg.is_absolute()) {
+    return xdg / "tilepipe";
+  }
+  const fs::path home = path_in_variable("HOME");
+  return home.empty() ? home : home / ".cache" / "tilepipe";
+}
+
+TuningCache& process_cache() {
+  // Never destroyed: other threads may still make calls while the process exits.
+  static auto* const cache = new TuningCache(cache_directory());
+  return *cache;
+}
+
+std::optional<Tuned> find_tuned(const gpu::Properties& gpu, DType dtype,
+                                const ChainShape& shape) noexcept {
+  try {
+    return process_cache().find(gpu, dtype, shape);
+  } catch (const std::exception&) {
+    return std::nullopt;  // Out of memory while reading: the untuned plan still works.
+  }
+}
+
+}  // namespace tilepipe

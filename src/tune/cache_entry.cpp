@@ -1,0 +1,124 @@
+#include "tune/cache_entry.hpp"
+
+#include <fmt/format.h>
+
+#include <cstdint>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+
+#include "plan/plan_json.hpp"
+
+namespace tilepipe {
+namespace {
+
+using nlohmann::json;
+
+/// Raise it when a field changes its meaning, or when old winners would now be poor choices.
+constexpr int kFormatVersion = 1;
+constexpr int kMaxSize = std::numeric_limits<int>::max();
+
+/// FNV-1a, since std::hash may differ between the builds that share a directory.
+std::uint64_t stable_hash(std::string_view text) {
+  std::uint64_t hash = 0xCBF29CE484222325;
+  for (const char letter : text) hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001B3;
+  return hash;
+}
+
+json key_of(const CacheEntry& entry) {
+  json layers = json::array();
+  for (const LayerShape& layer : entry.shape.layers()) {
+    layers.push_back({{"inputs", layer.inputs},
+                      {"outputs", layer.outputs},
+                      {"gated", layer.gated},
+                      {"transposed", layer.transposed},
+                      {"activation", name(layer.activation)}});
+  }
+  return {{"gpu",
+           {{"name", entry.gpu.name},
+            {"sms", entry.gpu.sms},
+            {"compute_capability", entry.gpu.compute_capability}}},
+          {"problem",
+           {{"dtype", name(entry.dtype)}, {"tokens", entry.shape.tokens}, {"layers", layers}}}};
+}
+
+void expect(bool condition) {
+  if (!condition) throw std::invalid_argument("not a valid cache entry");
+}
+
+int integer(const json& value, int least, int most) {
+  expect(value.is_number_unsigned() && value >= least && value <= most);
+  return value.get<int>();
+}
+
+ChainShape read_shape(const json& problem) {
+  const json& layers = problem.at("layers");
+  expect(!layers.empty() && layers.size() <= kMaxLayers);
+  ChainShape shape{.tokens = integer(problem.at("tokens"), 1, kMaxSize)};
+  for (const json& layer : layers) {
+    shape.layer_storage[shape.layer_count++] = {
+        .inputs = integer(layer.at("inputs"), 1, kMaxSize),
+        .outputs = integer(layer.at("outputs"), 1, kMaxSize),
+        .gated = layer.at("gated").get<bool>(),
+        .transposed = layer.at("transposed").get<bool>(),
+        .activation = parse_activation(layer.at("activation").get<std::string>())};
+  }
+  return shape;
+}
+
+Tuned read_winner(const json& root, const ChainShape& shape) {
+  if (root.contains("plan")) {
+    const auto plan = root.at("plan").get<Plan>();
+    expect(!find_flaw(plan, shape));
+    return plan;
+  }
+  const json& candidates = root.at("cublaslt");
+  expect(candidates.size() == shape.layers().size());
+  gpu::CublasLtChoice choice{};
+  for (int i = 0; i < shape.layer_count; ++i) {
+    choice[i] = integer(candidates.at(i), 0, gpu::kCublasLtCandidates - 1);
+  }
+  return choice;
+}
+
+CacheEntry read_entry(const json& root) {
+  expect(root.at("format_version") == kFormatVersion);
+  const json& gpu = root.at("gpu");
+  const json& problem = root.at("problem");
+  const ChainShape shape = read_shape(problem);
+  return {.gpu = {.name = gpu.at("name").get<std::string>(),
+                  .sms = integer(gpu.at("sms"), 1, kMaxSize),
+                  .compute_capability = integer(gpu.at("compute_capability"), 1, kMaxSize)},
+          .dtype = parse_dtype(problem.at("dtype").get<std::string>()),
+          .shape = shape,
+          .tuned = read_winner(root, shape)};
+}
+
+}  // namespace
+
+std::string file_name(const CacheEntry& entry) {
+  return fmt::format("v{}-{:016x}.json", kFormatVersion, stable_hash(key_of(entry).dump()));
+}
+
+std::string to_text(const CacheEntry& entry) {
+  json root = key_of(entry);
+  root["format_version"] = kFormatVersion;
+  root["tilepipe_version"] = TILEPIPE_VERSION;
+  if (const auto* plan = std::get_if<Plan>(&entry.tuned)) {
+    root["plan"] = *plan;
+  } else {
+    const auto& choice = std::get<gpu::CublasLtChoice>(entry.tuned);
+    root["cublaslt"] = std::vector(choice.begin(), choice.begin() + entry.shape.layer_count);
+  }
+  return root.dump(2) + "\n";
+}
+
+std::optional<CacheEntry> parse_entry(std::string_view text) {
+  try {
+    return read_entry(json::parse(text));
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace tilepipe

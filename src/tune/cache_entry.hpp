@@ -1,0 +1,28 @@
+// The file format of the tuning cache.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "tune/cache.hpp"
+
+namespace tilepipe {
+
+struct CacheEntry {
+  gpu::Properties gpu;
+  DType dtype = DType::kBFloat16;
+  ChainShape shape = {};
+  Tuned tuned = {};
+};
+
+/// "v<format version>-<hash of the GPU and the problem>.json". Libraries with different formats
+/// never write to the same file.
+std::string file_name(const CacheEntry& entry);
+
+std::string to_text(const CacheEntry& entry);
+
+/// Nothing unless the text is a whole entry of this format version whose winner suits its shape.
+std::optional<CacheEntry> parse_entry(std::string_view text);
+
+}  // namespace tilepipe
