@@ -1,0 +1,1 @@
+tilepipe_add_part(cpu backend.cpp tile.cpp)

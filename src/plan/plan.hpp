@@ -6,17 +6,25 @@
 #include <optional>
 #include <string>
 
+#include "core/arithmetic.hpp"
 #include "core/shape.hpp"
 
 namespace tilepipe {
 
 /// Tokens in a tile: two warpgroups of 64.
 inline constexpr int kTileRows = 128;
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kWarpRows = 16;
 /// The step along K: one 128-byte swizzled row.
 inline constexpr int kBlockK = 64;
 inline constexpr int kTileWidthStep = 16;
 inline constexpr int kMaxTileWidth = 256;
 inline constexpr int kMaxSplits = 8;
+inline constexpr int kMaxSlotDepth = 8;
+/// The shared memory through which operands stream.
+inline constexpr int kRingBytes = 192 * 1024;
+/// One row of one K block.
+inline constexpr int kBlockRowBytes = kBlockK * kElementBytes;
 
 /// Which two tiles a cluster of two takes. Each block loads half of what they have in common.
 enum class Pairing : std::uint8_t {
@@ -51,6 +59,29 @@ struct Plan {
 
   friend bool operator==(const Plan&, const Plan&) = default;
 };
+
+inline int tile_columns(const StagePlan& stage, const LayerShape& layer) {
+  return layer.gated ? stage.tile_width / 2 : stage.tile_width;
+}
+
+/// The tile widths that a layer allows are the multiples of this.
+inline int tile_width_step(const LayerShape& layer) {
+  if (!layer.transposed) return kTileWidthStep;
+  return layer.gated ? 2 * kBlockK : kBlockK;  // Transposed weights arrive in swizzled squares.
+}
+
+/// The rows of shared memory that a tile's tokens take.
+inline int token_box_rows(std::int64_t tokens) {
+  return tokens > kWarpgroupRows ? kTileRows : round_up(static_cast<int>(tokens), 8);
+}
+
+/// The shared memory that one K block of both operands takes.
+inline int block_bytes(const StagePlan& stage, std::int64_t tokens) {
+  return (token_box_rows(tokens) + stage.tile_width) * kBlockRowBytes;
+}
+
+/// The workspace that the stage's split sums take.
+std::int64_t partial_bytes(const StagePlan& stage, const LayerShape& layer, std::int64_t tokens);
 
 /// Why the plan cannot run this shape, or nothing if it can.
 std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape);

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "tilepipe/device/host_device.hpp"
+
 namespace tilepipe {
 
 /// One task's times on one SM or thread, in nanoseconds. A time that does not apply stays zero.
@@ -29,6 +31,19 @@ struct Probe {
   int delay_ns = 0;
   /// Reads tiles without waiting for them: a deliberate fault that tests must catch.
   bool skip_waits = false;
+
+  [[nodiscard]] TILEPIPE_HOST_DEVICE bool delays(int stage, int ticket) const {
+    return stage == delayed_stage && ticket % 3 == 0;
+  }
+
+  /// The same probe for a chain's next launch, which numbers its tickets and stages from zero.
+  [[nodiscard]] Probe after(int tickets, int cluster_size, int stages) const {
+    Probe next = *this;
+    if (records != nullptr) next.records += std::int64_t{tickets} * cluster_size;
+    next.dropped_ticket -= tickets;
+    next.delayed_stage -= stages;
+    return next;
+  }
 };
 
 }  // namespace tilepipe

@@ -1,0 +1,188 @@
+#include "api/dispatch.hpp"
+
+#include <algorithm>
+
+#include "api/plan_cache.hpp"
+#include "core/refuse.hpp"
+#include "core/view.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/gpu.hpp"
+#include "tune/cache.hpp"
+
+#if TILEPIPE_HAS_CUDA
+#include "cuda/backend.hpp"
+#include "cuda/runtime.hpp"
+#endif
+
+namespace tilepipe {
+namespace {
+
+constexpr int kHopper = 90;
+
+struct Choice {
+  Tuned way;
+  bool tuned = false;
+};
+
+Choice choose_for_gpu(const Chain& chain, const ChainShape& shape, const Execution& execution) {
+  const Options& options = execution.options;
+  const gpu::Properties& card = gpu::properties(execution.device.gpu);
+  const bool is_hopper = card.compute_capability == kHopper;
+  if (options.kernel == Kernel::kHopper && !is_hopper) {
+    refuse(chain.operation,
+           "kernel is 'hopper', which needs compute capability 9.0, but {} has {}.{}", card.name,
+           card.compute_capability / 10, card.compute_capability % 10);
+  }
+  const int sms = std::min(card.sms, options.max_sms.value_or(card.sms));
+  const bool needs_cublaslt = options.kernel == Kernel::kCublasLt || !is_hopper;
+  const bool needs_own_kernel = !needs_cublaslt && (options.kernel == Kernel::kHopper ||
+                                                    options.scheduler != Scheduler::kAuto);
+
+  // A winner was measured pipelined and on the whole GPU.
+  if (options.pipelined && sms == card.sms) {
+    const std::optional<Tuned> winner = find_tuned(card, chain.dtype, shape);
+    if (winner && !(std::holds_alternative<Plan>(*winner) ? needs_cublaslt : needs_own_kernel)) {
+      return {*winner, true};
+    }
+  }
+  if (needs_cublaslt) return {gpu::CublasLtChoice{}};
+  return {cached_plan(shape, card.name, sms, options.pipelined)};
+}
+
+Choice choose(const Chain& chain, const Execution& execution) {
+  const ChainShape shape = shape_of(chain);
+  if (!execution.device.is_cpu()) return choose_for_gpu(chain, shape, execution);
+  // The plan does not follow the core count, so that every CPU gives the same bits.
+  constexpr int kCpuWorkers = 16;
+  return {cached_plan(shape, "CPU", kCpuWorkers, execution.options.pipelined)};
+}
+
+/// A call, its way of running, and where everything lies in the workspace.
+class PreparedCall {
+ public:
+  PreparedCall(const Chain& chain, const Execution& execution, void* workspace,
+               const std::optional<Plan>& forced)
+      : arena_(workspace),
+        staged_(stage_operands(chain, arena_)),
+        choice_(forced ? Choice{*forced} : choose(staged_.chain, execution)) {}
+
+  [[nodiscard]] const StagedChain& staged() const { return staged_; }
+  [[nodiscard]] const Choice& choice() const { return choice_; }
+  [[nodiscard]] const Plan* plan() const { return std::get_if<Plan>(&choice_.way); }
+
+  /// Both ways use the part of the workspace that follows the staged operands.
+  [[nodiscard]] std::pair<BoundChain, std::size_t> bind_for_plan() const {
+    Arena arena = arena_;
+    const BoundChain bound = bind_workspace(staged_.chain, arena);
+    return {bound, arena.bytes_needed()};
+  }
+
+  [[nodiscard]] std::pair<Workspace, std::size_t> bind_for_cublaslt() const {
+    Arena arena = arena_;
+    std::size_t bytes = 0;
+#if TILEPIPE_HAS_CUDA
+    bytes = gpu::cublaslt_workspace_size(staged_.chain);
+#endif
+    const Workspace rest{arena.take(bytes), bytes};
+    return {rest, arena.bytes_needed()};
+  }
+
+ private:
+  Arena arena_;
+  StagedChain staged_;
+  Choice choice_;
+};
+
+void copy(const Copy& copy, const Execution& execution) {
+  if (execution.device.is_cpu()) return cpu::copy(copy);
+#if TILEPIPE_HAS_CUDA
+  gpu::copy(copy, execution.stream);
+#endif
+}
+
+void launch(const LaunchRequest& request) {
+  if (request.execution.device.is_cpu()) return cpu::launch(request);
+#if TILEPIPE_HAS_CUDA
+  gpu::launch(request);
+#endif
+}
+
+void run_plan(const BoundChain& bound, const Plan& plan, const Execution& execution,
+              const Overrides& overrides) {
+  const int layers = bound.chain.layer_count;
+  const int layers_per_launch = execution.options.pipelined ? layers : 1;
+  std::optional<Probe> probe = overrides.probe;
+  for (int first = 0; first < layers; first += layers_per_launch) {
+    const Schedule schedule = make_schedule(bound.shape, plan, first, layers_per_launch);
+    launch({bound, schedule, execution, probe, overrides.workers,
+            first == 0 ? overrides.epoch : std::nullopt});
+    if (probe) probe = probe->after(schedule.ticket_count, plan.cluster_size, layers_per_launch);
+  }
+}
+
+bool is_cublaslt_by_tuning(const PreparedCall& call, const Execution& execution) {
+  return call.choice().tuned && call.plan() == nullptr &&
+         execution.options.kernel == Kernel::kAuto &&
+         gpu::properties(execution.device.gpu).compute_capability == kHopper;
+}
+
+}  // namespace
+
+Route route_of(const Chain& chain, const Execution& execution) {
+  validate(chain.operation, execution.options);
+  const std::string_view own = execution.device.is_cpu() ? "cpu" : "hopper";
+  if (is_empty(chain.out)) return {own};
+  const PreparedCall call(chain, execution, nullptr, std::nullopt);
+  if (call.plan() == nullptr) return {"cublaslt", std::nullopt, call.choice().tuned};
+  return {own, *call.plan(), call.choice().tuned};
+}
+
+std::size_t workspace_size(const Chain& chain, const Execution& execution) {
+  validate(chain.operation, execution.options);
+  if (is_empty(chain.out)) return 0;
+  const PreparedCall call(chain, execution, nullptr, std::nullopt);
+  const std::size_t own_bytes = call.bind_for_plan().second;
+  return call.plan() != nullptr ? own_bytes : std::max(own_bytes, call.bind_for_cublaslt().second);
+}
+
+void run(const Chain& chain, const Execution& execution, const Overrides& overrides) {
+  validate(chain.operation, execution.options);
+  if (!execution.device.is_cpu()) gpu::properties(execution.device.gpu);
+  if (is_empty(chain.out)) return;
+  if (overrides.workers && *overrides.workers < 1) {
+    refuse(chain.operation, "workers is {}, but must be at least 1", *overrides.workers);
+  }
+#if TILEPIPE_HAS_CUDA
+  std::optional<gpu::CurrentDevice> current;
+  if (!execution.device.is_cpu()) current.emplace(execution.device.gpu);
+#endif
+  const PreparedCall call(chain, execution, execution.workspace.data, overrides.plan);
+
+  if (const Plan* plan = call.plan()) {
+    const auto [bound, bytes] = call.bind_for_plan();
+    validate_workspace(chain, execution.workspace, bytes);
+    if (overrides.plan) {
+      if (const auto flaw = find_flaw(*plan, bound.shape)) refuse(chain.operation, "{}", *flaw);
+    }
+    for (const Copy& each : call.staged().before) copy(each, execution);
+    run_plan(bound, *plan, execution, overrides);
+  } else {
+    const auto [rest, bytes] = call.bind_for_cublaslt();
+    if (bytes > execution.workspace.bytes && is_cublaslt_by_tuning(call, execution)) {
+      // The caller sized its workspace before this shape was tuned, or for more tokens.
+      Execution own = execution;
+      own.options.kernel = Kernel::kHopper;
+      return run(chain, own, overrides);
+    }
+    validate_workspace(chain, execution.workspace, bytes);
+    for (const Copy& each : call.staged().before) copy(each, execution);
+#if TILEPIPE_HAS_CUDA
+    gpu::run_cublaslt(call.staged().chain,
+                      {execution.device, execution.stream, rest, execution.options},
+                      std::get<gpu::CublasLtChoice>(call.choice().way));
+#endif
+  }
+  if (const auto& last = call.staged().after) copy(*last, execution);
+}
+
+}  // namespace tilepipe

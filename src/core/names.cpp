@@ -1,0 +1,67 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+#include "tilepipe/errors.hpp"
+#include "tilepipe/options.hpp"
+#include "tilepipe/types.hpp"
+
+namespace tilepipe {
+namespace {
+
+template <std::size_t kCount>
+using Names = std::array<std::string_view, kCount>;
+
+// Each list is in the order of its enumeration.
+constexpr Names<2> kDTypes{"bf16", "fp16"};
+constexpr Names<6> kActivations{"identity", "relu", "relu2", "gelu", "gelu_tanh", "silu"};
+constexpr Names<4> kSchedulers{"auto", "single_tile", "static", "dynamic"};
+constexpr Names<3> kKernels{"auto", "hopper", "cublaslt"};
+
+template <typename Enum, std::size_t kCount>
+std::string_view name_in(const Names<kCount>& names, Enum value) {
+  const auto index = static_cast<std::size_t>(value);
+  return index < kCount ? names[index] : "unknown";
+}
+
+template <typename Enum, std::size_t kCount>
+Enum parse_in(const Names<kCount>& names, std::string_view kind, std::string_view text) {
+  const auto found = std::find(names.begin(), names.end(), text);
+  if (found == names.end()) {
+    throw InvalidArgument(
+        fmt::format("{} is '{}', but must be one of: {}", kind, text, fmt::join(names, ", ")));
+  }
+  return static_cast<Enum>(found - names.begin());
+}
+
+}  // namespace
+
+std::string_view name(DType dtype) {
+  return name_in(kDTypes, dtype);
+}
+std::string_view name(Activation activation) {
+  return name_in(kActivations, activation);
+}
+std::string_view name(Scheduler scheduler) {
+  return name_in(kSchedulers, scheduler);
+}
+std::string_view name(Kernel kernel) {
+  return name_in(kKernels, kernel);
+}
+
+DType parse_dtype(std::string_view text) {
+  return parse_in<DType>(kDTypes, "dtype", text);
+}
+Activation parse_activation(std::string_view text) {
+  return parse_in<Activation>(kActivations, "activation", text);
+}
+Scheduler parse_scheduler(std::string_view text) {
+  return parse_in<Scheduler>(kSchedulers, "scheduler", text);
+}
+Kernel parse_kernel(std::string_view text) {
+  return parse_in<Kernel>(kKernels, "kernel", text);
+}
+
+}  // namespace tilepipe

@@ -1,0 +1,32 @@
+// Swaps the operands that a back end cannot read in place for copies in the workspace.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/arena.hpp"
+#include "core/chain.hpp"
+
+namespace tilepipe {
+
+/// A source with no data fills the target with zeros.
+struct Copy {
+  ConstMatrix source;
+  Matrix target;
+};
+
+/// In `chain` no size is zero and every matrix has aligned rows, except that a layer's weights may
+/// have aligned columns instead. A one-layer chain does not write to its x.
+struct StagedChain {
+  Chain chain;
+  std::vector<Copy> before = {};
+  std::optional<Copy> after = std::nullopt;
+};
+
+/// The layer's weights can all be read in place, and only in [in, out] order.
+bool is_read_transposed(const Layer& layer);
+
+/// The chain's output must not be empty.
+StagedChain stage_operands(const Chain& chain, Arena& arena);
+
+}  // namespace tilepipe

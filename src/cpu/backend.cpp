@@ -1,0 +1,181 @@
+#include "cpu/backend.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "cpu/tile.hpp"
+#include "plan/missed_deadline.hpp"
+#include "plan/tickets.hpp"
+
+namespace tilepipe::cpu {
+namespace {
+
+std::mutex miss_mutex;
+MissedDeadline missed_deadline;  // Guarded by miss_mutex.
+
+/// A calling thread's signal state. As on a GPU, it carries over from one launch to the next.
+class ThreadSignals {
+ public:
+  SignalSlot slot_for(int flag_count, std::optional<std::uint32_t> epoch) {
+    const std::size_t capacity = std::bit_ceil(static_cast<std::size_t>(flag_count));
+    if (epoch || capacity > flags_.size()) {
+      reset(std::max(capacity, flags_.size()), epoch.value_or(header_.counter >> 32));
+    }
+    return {&header_, flags_.data(), static_cast<std::uint32_t>(flags_.size())};
+  }
+
+  void reset(std::size_t capacity, std::uint32_t epoch) {
+    header_ = {std::uint64_t{epoch} << 32, epoch};
+    flags_.assign(capacity, epoch);
+  }
+
+ private:
+  SignalHeader header_ = {};
+  std::vector<std::uint32_t> flags_;
+};
+
+/// Plays one cluster: it draws a ticket and runs the task of each rank in turn.
+class Worker {
+ public:
+  Worker(const LaunchRequest& request, const SignalSlot& slot, int thread)
+      : schedule_(request.schedule),
+        slot_(slot),
+        probe_(request.probe.value_or(Probe{})),
+        deadline_{timeout_ns(request.execution.options.timeout_s), &slot.header->abandoned, 0},
+        thread_(thread),
+        tile_(request) {}
+
+  void run(TicketSource tickets) {
+    const std::uint64_t start_ns = now_ns();
+    for (int ticket = tickets.next(); ticket != kNoTicket; ticket = tickets.next()) {
+      deadline_.epoch = tickets.epoch();
+      for (int rank = 0; rank < schedule_.cluster_size; ++rank) {
+        const Task work = task(schedule_, ticket, rank);
+        if (!work.has_tile) continue;
+        record_ = {};
+        record_.worker = thread_;
+        record_.worker_start_ns = start_ns;
+        run_task(work, ticket);
+        if (probe_.records != nullptr) {
+          probe_.records[ticket * schedule_.cluster_size + rank] = record_;
+        }
+      }
+    }
+  }
+
+ private:
+  void run_task(const Task& work, int ticket) {
+    record_.drawn_ns = record_.taken_ns = now_ns();
+    tile_.begin(work);
+    if (!accumulate(work)) tile_.fill_with_nan();
+    record_.reduced_ns = now_ns();
+    if (probe_.delays(work.stage, ticket)) {
+      std::this_thread::sleep_for(std::chrono::nanoseconds(probe_.delay_ns));
+    }
+    if (work.is_finisher) {
+      tile_.store_output();
+    } else {
+      tile_.store_partial();
+    }
+    record_.stored_ns = now_ns();
+    const int flag = published_flag(schedule_, work);
+    if (flag >= 0 && ticket != probe_.dropped_ticket) publish(slot_.flags[flag], deadline_.epoch);
+    record_.published_ns = now_ns();
+  }
+
+  /// False if an input never came.
+  bool accumulate(const Task& work) {
+    for (int k_begin = work.k_begin; k_begin < work.k_end; k_begin += Tile::kSliceBlocks) {
+      const int k_end = std::min(k_begin + Tile::kSliceBlocks, work.k_end);
+      if (!await_all(work, input_flags(schedule_, work, k_begin, k_end))) return false;
+      if (k_begin == work.k_begin) record_.first_data_ns = now_ns();
+      tile_.multiply(k_begin, k_end);
+    }
+    record_.multiplied_ns = now_ns();
+    const FlagRange addends = addend_flags(schedule_, work);
+    if (!await_all(work, addends)) return false;
+    for (int split = 0; split < addends.end - addends.begin; ++split) tile_.add_partial(split);
+    return true;
+  }
+
+  bool await_all(const Task& work, FlagRange flags) {
+    if (probe_.skip_waits) return true;
+    const std::uint64_t start_ns = now_ns();
+    for (int flag = flags.begin; flag < flags.end; ++flag) {
+      const WaitResult result = await(deadline_, slot_.flags[flag]);
+      if (result == WaitResult::kTimedOut) {
+        const std::scoped_lock lock(miss_mutex);
+        record_miss(missed_deadline, schedule_, work, flag, deadline_.epoch,
+                    observe(slot_.flags[flag]));
+      }
+      if (result != WaitResult::kReady) return false;
+    }
+    record_.input_wait_ns += now_ns() - start_ns;
+    return true;
+  }
+
+  const Schedule& schedule_;
+  const SignalSlot& slot_;
+  Probe probe_;
+  Deadline deadline_;
+  int thread_;
+  Tile tile_;
+  TaskRecord record_ = {};
+};
+
+}  // namespace
+
+void copy(const Copy& copy) {
+  const auto& [source, target] = copy;
+  const auto* from = static_cast<const std::uint16_t*>(source.data);
+  auto* to = static_cast<std::uint16_t*>(target.data);
+  for (std::int64_t row = 0; row < target.rows; ++row) {
+    for (std::int64_t column = 0; column < target.columns; ++column) {
+      to[row * target.row_stride + column * target.column_stride] =
+          from == nullptr ? 0 : from[row * source.row_stride + column * source.column_stride];
+    }
+  }
+}
+
+void launch(const LaunchRequest& request) {
+  static const int cores = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+  thread_local ThreadSignals signals;
+  const Schedule& schedule = request.schedule;
+  const Options& options = request.execution.options;
+  const int resident = request.workers.value_or(std::min(cores, options.max_sms.value_or(cores)));
+  const TicketRules rules =
+      make_ticket_rules(options.scheduler, resident, schedule.ticket_count, schedule.flag_count);
+  const SignalSlot slot = signals.slot_for(schedule.flag_count, request.epoch);
+
+  // Like an SM, a thread starts the next worker when its own has left.
+  std::atomic<int> started = 0;
+  const auto run_workers = [&](int thread) {
+    Worker worker(request, slot, thread);
+    for (int index = started++; index < rules.workers; index = started++) {
+      worker.run(TicketSource(rules, slot, index));
+    }
+  };
+  try {
+    std::vector<std::future<void>> others;
+    for (int thread = 1; thread < std::min(resident, rules.workers); ++thread) {
+      others.push_back(std::async(std::launch::async, run_workers, thread));
+    }
+    run_workers(0);
+    for (auto& other : others) other.get();
+  } catch (...) {  // Out of memory or threads: the draws no longer add up.
+    signals.reset(0, 0);
+    throw;
+  }
+}
+
+std::optional<std::string> take_missed_deadline() {
+  const std::scoped_lock lock(miss_mutex);
+  return take_report(missed_deadline);
+}
+
+}  // namespace tilepipe::cpu

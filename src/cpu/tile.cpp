@@ -1,0 +1,129 @@
+#include "cpu/tile.hpp"
+
+#include <Eigen/Core>
+#include <algorithm>
+#include <functional>
+#include <limits>
+
+#include "core/activation.hpp"
+#include "core/number_format.hpp"
+#include "core/view.hpp"
+
+namespace tilepipe::cpu {
+namespace {
+
+using Floats = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+
+constexpr std::size_t kSliceColumns = std::size_t{Tile::kSliceBlocks} * kBlockK;
+
+const std::uint16_t* element(const ConstMatrix& view, std::int64_t row, std::int64_t column) {
+  return static_cast<const std::uint16_t*>(view.data) + row * view.row_stride +
+         column * view.column_stride;
+}
+
+struct Window {
+  int row;
+  int column;
+  int rows;
+  int columns;
+};
+
+template <typename Narrow>
+void widen_as(const ConstMatrix& view, const Window& window, float* target) {
+  for (int row = 0; row < window.rows; ++row) {
+    const std::uint16_t* source = element(view, window.row + row, window.column);
+    for (int column = 0; column < window.columns; ++column) {
+      *target++ =
+          static_cast<float>(Eigen::numext::bit_cast<Narrow>(source[column * view.column_stride]));
+    }
+  }
+}
+
+/// Converts a window of the view to dense FP32 rows.
+void widen(DType dtype, const ConstMatrix& view, const Window& window, float* target) {
+  if (dtype == DType::kBFloat16) {
+    widen_as<Eigen::bfloat16>(view, window, target);
+  } else {
+    widen_as<Eigen::half>(view, window, target);
+  }
+}
+
+}  // namespace
+
+Tile::Tile(const LaunchRequest& request)
+    : request_(request),
+      inputs_(request.schedule.partial_rows * kSliceColumns),
+      weights_(kMaxTileWidth * kSliceColumns) {}
+
+void Tile::begin(const Task& work) {
+  const StageSchedule& stage = request_.schedule.stages[work.stage];
+  work_ = work;
+  first_column_ = work.column_tile * stage.tile_columns;
+  columns_ = std::min(stage.tile_columns, stage.outputs - first_column_);
+  width_ = layer().gate ? 2 * columns_ : columns_;
+  sums_.assign(static_cast<std::size_t>(work.rows) * width_, 0.0F);
+}
+
+void Tile::multiply(int k_begin, int k_end) {
+  const DType dtype = request_.bound.chain.dtype;
+  const ConstMatrix input = request_.bound.input(layer_index());
+  const int first = k_begin * kBlockK;
+  const int depth = std::min(k_end * kBlockK, static_cast<int>(input.columns)) - first;
+
+  widen(dtype, input, {work_.row_tile * kTileRows, first, work_.rows, depth}, inputs_.data());
+  const Window weight_window{first_column_, first, columns_, depth};
+  if (const auto& gate = layer().gate) widen(dtype, *gate, weight_window, weights_.data());
+  widen(dtype, layer().weight, weight_window,
+        weights_.data() + static_cast<std::ptrdiff_t>(width_ - columns_) * depth);
+
+  Eigen::Map<Floats>(sums_.data(), work_.rows, width_).noalias() +=
+      Eigen::Map<Floats>(inputs_.data(), work_.rows, depth) *
+      Eigen::Map<Floats>(weights_.data(), width_, depth).transpose();
+}
+
+float* Tile::partial(int split) const {
+  return request_.bound.partials + partial_offset(request_.schedule, work_, split);
+}
+
+void Tile::add_partial(int split) {
+  std::transform(sums_.begin(), sums_.end(), partial(split), sums_.begin(), std::plus<>());
+}
+
+void Tile::fill_with_nan() {
+  std::fill(sums_.begin(), sums_.end(), std::numeric_limits<float>::quiet_NaN());
+}
+
+void Tile::store_partial() const {
+  std::copy(sums_.begin(), sums_.end(), partial(work_.split));
+}
+
+void Tile::store_output() const {
+  const Chain& chain = request_.bound.chain;
+  const Layer& current = layer();
+  const Matrix& output = request_.bound.outputs[layer_index()];
+  const bool is_last = layer_index() + 1 == chain.layer_count;
+  const auto bias_at = [&](const std::optional<ConstVector>& bias, std::int64_t column) {
+    return bias ? to_float(chain.dtype, *element(as_row(*bias), 0, column)) : 0.0F;
+  };
+
+  for (std::int64_t in_row = 0; in_row < work_.rows; ++in_row) {
+    const std::int64_t row = std::int64_t{work_.row_tile} * kTileRows + in_row;
+    const float* sums = sums_.data() + in_row * width_;
+    for (int in_column = 0; in_column < columns_; ++in_column) {
+      const std::int64_t column = first_column_ + in_column;
+      float value = sums[width_ - columns_ + in_column] + bias_at(current.bias, column);
+      if (current.gate) {
+        value *= activate(current.activation, sums[in_column] + bias_at(current.gate_bias, column));
+      } else {
+        value = activate(current.activation, value);
+      }
+      if (is_last && chain.residual) {
+        value += to_float(chain.dtype, *element(*chain.residual, row, column));
+      }
+      static_cast<std::uint16_t*>(output.data)[row * output.row_stride + column] =
+          from_float(chain.dtype, value);
+    }
+  }
+}
+
+}  // namespace tilepipe::cpu

@@ -1,0 +1,42 @@
+// The arithmetic of one task on the CPU.
+#pragma once
+
+#include <vector>
+
+#include "plan/launch_request.hpp"
+
+namespace tilepipe::cpu {
+
+/// One worker's FP32 sums for its current task: the gate's columns, if any, then the others.
+class Tile {
+ public:
+  explicit Tile(const LaunchRequest& request);
+
+  void begin(const Task& work);
+  /// Adds the product over K blocks [k_begin, k_end).
+  void multiply(int k_begin, int k_end);
+  void add_partial(int split);
+  void fill_with_nan();
+  void store_partial() const;
+  /// Applies bias, activation, gate and residual, and writes the output.
+  void store_output() const;
+
+  /// The most K blocks that one multiply() takes.
+  static constexpr int kSliceBlocks = 4;
+
+ private:
+  [[nodiscard]] int layer_index() const { return request_.schedule.first_layer + work_.stage; }
+  [[nodiscard]] const Layer& layer() const { return request_.bound.chain.layers()[layer_index()]; }
+  [[nodiscard]] float* partial(int split) const;
+
+  const LaunchRequest& request_;
+  Task work_ = {};
+  int first_column_ = 0;
+  int columns_ = 0;
+  int width_ = 0;
+  std::vector<float> sums_;
+  std::vector<float> inputs_;
+  std::vector<float> weights_;
+};
+
+}  // namespace tilepipe::cpu

@@ -1,0 +1,19 @@
+// The GPU back end as the dispatcher sees it. It exists only in builds with CUDA.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/staging.hpp"
+#include "plan/launch_request.hpp"
+
+namespace tilepipe::gpu {
+
+/// Both queue work on the stream. The tensors' GPU must be current.
+void copy(const Copy& copy, CUstream_st* stream);
+void launch(const LaunchRequest& request);
+
+/// Waits for every GPU that has run a launch, then describes a missed deadline, once.
+std::optional<std::string> take_missed_deadline();
+
+}  // namespace tilepipe::gpu

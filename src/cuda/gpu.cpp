@@ -1,0 +1,70 @@
+#include "cuda/gpu.hpp"
+
+#include <fmt/format.h>
+
+#include <vector>
+
+#include "tilepipe/errors.hpp"
+
+#if TILEPIPE_HAS_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+namespace tilepipe::gpu {
+namespace {
+
+struct Inventory {
+  std::vector<Properties> gpus = {};
+  std::string why_empty = {};
+};
+
+Inventory take_inventory() {
+#if TILEPIPE_HAS_CUDA
+  Inventory found;
+  int total = 0;
+  cudaError_t status = cudaGetDeviceCount(&total);
+  for (int ordinal = 0; status == cudaSuccess && ordinal < total; ++ordinal) {
+    cudaDeviceProp gpu{};
+    status = cudaGetDeviceProperties(&gpu, ordinal);
+    found.gpus.push_back({gpu.name, gpu.multiProcessorCount, gpu.major * 10 + gpu.minor});
+  }
+  if (status == cudaSuccess) return found;
+  cudaGetLastError();  // Leaves no error behind for an unrelated call to find.
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return {.why_empty = "no NVIDIA driver is installed"};
+  if (status == cudaErrorInsufficientDriver) {
+    return {.why_empty = fmt::format("the driver supports CUDA {}.{}, but this build needs CUDA {}",
+                                     driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000)};
+  }
+  return {.why_empty = cudaGetErrorString(status)};
+#else
+  return {.why_empty = "tilepipe was built without the CUDA toolkit"};
+#endif
+}
+
+const Inventory& inventory() {
+  static const Inventory instance = take_inventory();
+  return instance;
+}
+
+}  // namespace
+
+int count() {
+  return static_cast<int>(inventory().gpus.size());
+}
+
+std::string why_unavailable() {
+  return inventory().why_empty;
+}
+
+const Properties& properties(int ordinal) {
+  if (ordinal < 0 || ordinal >= count()) {
+    throw InvalidArgument(fmt::format(
+        "tilepipe cannot use GPU {}: {}", ordinal,
+        count() == 0 ? why_unavailable() : fmt::format("the last one is GPU {}", count() - 1)));
+  }
+  return inventory().gpus[ordinal];
+}
+
+}  // namespace tilepipe::gpu

@@ -1,0 +1,22 @@
+#include "plan/bound_chain.hpp"
+
+namespace tilepipe {
+
+BoundChain bind_workspace(const Chain& chain, Arena& arena) {
+  BoundChain bound{chain, shape_of(chain), {}, nullptr};
+  const std::int64_t tokens = bound.shape.tokens;
+  const std::int64_t padded_tokens = round_up(tokens, tokens > kTileRows ? kTileRows : kWarpRows);
+  std::int64_t partial_floats = 0;
+  for (int index = 0; index < chain.layer_count; ++index) {
+    const LayerShape& layer = bound.shape.layers()[index];
+    bound.outputs[index] =
+        index + 1 < chain.layer_count ? arena.take_matrix(tokens, layer.outputs) : chain.out;
+    const std::int64_t most_splits = smaller(ceil_div(layer.inputs, kBlockK), kMaxSplits);
+    partial_floats += (most_splits - 1) * padded_tokens * (layer.weight_rows() + kMaxTileWidth);
+  }
+  bound.partials = static_cast<float*>(
+      arena.take(smaller(partial_floats * std::int64_t{sizeof(float)}, kMaxPartialBytes)));
+  return bound;
+}
+
+}  // namespace tilepipe

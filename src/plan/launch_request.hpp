@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "plan/bound_chain.hpp"
+#include "plan/probe.hpp"
+
+namespace tilepipe {
+
+/// One launch of consecutive layers, as either back end receives it.
+struct LaunchRequest {
+  const BoundChain& bound;
+  Schedule schedule;
+  const Execution& execution;
+  std::optional<Probe> probe;
+  std::optional<int> workers;          ///< Thread blocks or threads to start.
+  std::optional<std::uint32_t> epoch;  ///< Pretends that the previous launch had this epoch.
+
+  [[nodiscard]] bool ends_chain() const {
+    return schedule.first_layer + schedule.stage_count == bound.chain.layer_count;
+  }
+};
+
+}  // namespace tilepipe

@@ -1,0 +1,53 @@
+// How a wait that timed out tells the host.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "plan/schedule.hpp"
+#include "tilepipe/device/signal.hpp"
+
+namespace tilepipe {
+
+/// Lies in host memory that the device can write.
+struct MissedDeadline {
+  std::uint32_t raised;
+  std::int32_t layer;
+  std::int32_t row_tile;
+  std::int32_t column_tile;
+  std::int32_t awaited_layer;
+  std::int32_t awaited_column_tile;
+  std::int32_t awaited_split;  ///< -1 for a finished tile.
+  std::uint32_t expected;
+  std::uint32_t seen;
+};
+
+/// Describes the wait of `work` for `flag`, unless an earlier miss has yet to be reported. Only
+/// one thread of a launch may call it.
+TILEPIPE_HOST_DEVICE void record_miss(MissedDeadline& record, const Schedule& schedule,
+                                      const Task& work, int flag, std::uint32_t expected,
+                                      std::uint32_t seen) {
+  if (observe<Scope::kSystem>(record.raised) != 0) return;
+  const int split = flag - partial_flag(schedule.stages[work.stage], work, 0);
+  const bool is_addend = split >= 0;  // The flags of earlier stages come first.
+  record.layer = schedule.first_layer + work.stage;
+  record.row_tile = work.row_tile;
+  record.column_tile = work.column_tile;
+  record.awaited_layer = schedule.first_layer + work.stage - (is_addend ? 0 : 1);
+  record.awaited_column_tile =
+      is_addend ? work.column_tile
+                : flag - tile_flag(schedule.stages[work.stage - 1], work.row_tile, 0);
+  record.awaited_split = is_addend ? split : -1;
+  record.expected = expected;
+  record.seen = seen;
+  publish<Scope::kSystem>(record.raised, 1);
+}
+
+/// The record in words, if it was raised. It is cleared for the next miss.
+std::optional<std::string> take_report(MissedDeadline& record);
+
+/// Saturates, so that any finite timeout is valid.
+std::uint64_t timeout_ns(double timeout_s);
+
+}  // namespace tilepipe

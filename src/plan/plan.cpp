@@ -1,0 +1,92 @@
+#include "plan/plan.hpp"
+
+#include <fmt/format.h>
+
+#include "plan/schedule.hpp"
+
+namespace tilepipe {
+namespace {
+
+// Leaves room in a 32-bit ticket for the draws that find no work.
+constexpr std::int64_t kMaxTasks = std::int64_t{1} << 30;
+
+std::int64_t tile_count(const StagePlan& stage, const LayerShape& layer, std::int64_t tokens) {
+  return ceil_div(tokens, kTileRows) * ceil_div(layer.outputs, tile_columns(stage, layer));
+}
+
+std::optional<std::string> find_stage_flaw(const StagePlan& stage, const LayerShape& layer,
+                                           std::int64_t tokens, int cluster_size) {
+  const int step = tile_width_step(layer);
+  if (stage.tile_width < step || stage.tile_width > kMaxTileWidth || stage.tile_width % step != 0) {
+    return fmt::format("tile_width is {}, but must be a multiple of {} up to {}", stage.tile_width,
+                       step, kMaxTileWidth);
+  }
+  const std::int64_t k_blocks = ceil_div(layer.inputs, kBlockK);
+  if (stage.splits < 1 || stage.splits > kMaxSplits || stage.finisher_lead < 0 ||
+      k_blocks - stage.finisher_lead < stage.splits) {
+    return fmt::format(
+        "splits is {} with finisher_lead {}, but must be 1 to {} and leave each piece some of the "
+        "{} K blocks",
+        stage.splits, stage.finisher_lead, kMaxSplits, k_blocks);
+  }
+  // The math warps hold one slot while they wait for the next, and the ring's end may waste one.
+  if (stage.slot_depth < 1 || stage.slot_depth > kMaxSlotDepth ||
+      stage.slot_depth * block_bytes(stage, tokens) > kRingBytes / 3) {
+    return fmt::format("slot_depth is {}, but must be 1 to {} and let three slots fit the ring",
+                       stage.slot_depth, kMaxSlotDepth);
+  }
+  if (stage.group_rows < 1 || stage.group_rows % cluster_size != 0) {
+    return fmt::format("group_rows is {}, but must be a positive multiple of the cluster size",
+                       stage.group_rows);
+  }
+  if (stage.prefetch_blocks < 0) {
+    return fmt::format("prefetch_blocks is {}, but must not be negative", stage.prefetch_blocks);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::int64_t partial_bytes(const StagePlan& stage, const LayerShape& layer, std::int64_t tokens) {
+  return tile_count(stage, layer, tokens) * (stage.splits - 1) * stage.tile_width *
+         round_up(smaller(tokens, kTileRows), kWarpRows) * std::int64_t{sizeof(float)};
+}
+
+std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape) {
+  if (plan.stage_count != shape.layer_count) {
+    return fmt::format("the plan has {} stages, but the chain has {} layers", plan.stage_count,
+                       shape.layer_count);
+  }
+  if (plan.cluster_size != 1 && plan.cluster_size != 2) {
+    return fmt::format("cluster_size is {}, but must be 1 or 2", plan.cluster_size);
+  }
+  std::int64_t tasks = 0;
+  std::int64_t partials = 0;
+  for (int index = 0; index < plan.stage_count; ++index) {
+    const StagePlan& stage = plan.stages[index];
+    const LayerShape& layer = shape.layers()[index];
+    if (auto flaw = find_stage_flaw(stage, layer, shape.tokens, plan.cluster_size)) {
+      return fmt::format("in stage {}, {}", index, *flaw);
+    }
+    tasks += tile_count(stage, layer, shape.tokens) * stage.splits;
+    if (tasks > kMaxTasks) return fmt::format("the plan has over {} tasks", kMaxTasks);
+    partials += partial_bytes(stage, layer, shape.tokens);
+  }
+  if (partials > kMaxPartialBytes) {
+    return fmt::format("the split sums take {} bytes, but may take {}", partials, kMaxPartialBytes);
+  }
+  return std::nullopt;
+}
+
+std::string describe(const Plan& plan) {
+  std::string text = plan.cluster_size == 2 ? "pairs: " : "";
+  for (int index = 0; index < plan.stage_count; ++index) {
+    const StagePlan& stage = plan.stages[index];
+    text += fmt::format("{}{}", index == 0 ? "" : " | ", stage.tile_width);
+    if (plan.cluster_size == 2) text += stage.pairing == Pairing::kSharedWeights ? "w" : "t";
+    if (stage.splits > 1) text += fmt::format("/{}", stage.splits);
+  }
+  return text;
+}
+
+}  // namespace tilepipe

@@ -1,0 +1,72 @@
+#include "plan/plan_json.hpp"
+
+#include <fmt/format.h>
+
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "tilepipe/errors.hpp"
+
+namespace tilepipe {
+namespace {
+
+constexpr std::string_view kSharedWeights = "shared_weights";
+constexpr std::string_view kSharedTokens = "shared_tokens";
+
+/// The library's own conversion would truncate 1.5 and wrap 2^32 + 1.
+int integer(const nlohmann::json& object, const char* key, int fallback) {
+  const auto found = object.find(key);
+  if (found == object.end()) return fallback;
+  if (!found->is_number_integer() || *found < 0 || *found > std::numeric_limits<int>::max()) {
+    throw InvalidArgument(
+        fmt::format("a plan's {} is {}, but must be a whole number", key, found->dump()));
+  }
+  return found->get<int>();
+}
+
+StagePlan parse_stage(const nlohmann::json& json) {
+  StagePlan stage;
+  stage.tile_width = integer(json, "tile_width", stage.tile_width);
+  stage.splits = integer(json, "splits", stage.splits);
+  stage.finisher_lead = integer(json, "finisher_lead", stage.finisher_lead);
+  stage.slot_depth = integer(json, "slot_depth", stage.slot_depth);
+  stage.group_rows = integer(json, "group_rows", stage.group_rows);
+  stage.prefetch_blocks = integer(json, "prefetch_blocks", stage.prefetch_blocks);
+  stage.stream_weights = json.value("stream_weights", stage.stream_weights);
+  const std::string pairing = json.value("pairing", std::string(kSharedWeights));
+  if (pairing != kSharedWeights && pairing != kSharedTokens) {
+    throw InvalidArgument(fmt::format("a plan's pairing is '{}', but must be {} or {}", pairing,
+                                      kSharedWeights, kSharedTokens));
+  }
+  stage.pairing = pairing == kSharedWeights ? Pairing::kSharedWeights : Pairing::kSharedTokens;
+  return stage;
+}
+
+}  // namespace
+
+void to_json(nlohmann::json& json, const Plan& plan) {
+  json = {{"cluster_size", plan.cluster_size}, {"stages", nlohmann::json::array()}};
+  for (int index = 0; index < plan.stage_count; ++index) {
+    const StagePlan& stage = plan.stages[index];
+    json["stages"].push_back(
+        {{"tile_width", stage.tile_width},
+         {"splits", stage.splits},
+         {"finisher_lead", stage.finisher_lead},
+         {"slot_depth", stage.slot_depth},
+         {"group_rows", stage.group_rows},
+         {"pairing", stage.pairing == Pairing::kSharedWeights ? kSharedWeights : kSharedTokens},
+         {"stream_weights", stage.stream_weights},
+         {"prefetch_blocks", stage.prefetch_blocks}});
+  }
+}
+
+void from_json(const nlohmann::json& json, Plan& plan) {
+  const nlohmann::json& stages = json.at("stages");
+  if (!stages.is_array() || stages.size() > kMaxLayers) {
+    throw InvalidArgument(fmt::format("a plan's stages must be a list of at most {}", kMaxLayers));
+  }
+  plan = {.cluster_size = integer(json, "cluster_size", 1)};
+  for (const nlohmann::json& stage : stages) plan.stages[plan.stage_count++] = parse_stage(stage);
+}
+
+}  // namespace tilepipe

@@ -1,0 +1,169 @@
+// A plan applied to a shape, and task(): the one function from a ticket to its work. The kernels,
+// the CPU back end, the cost model and the plan checker all call it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arithmetic.hpp"
+#include "plan/plan.hpp"
+
+namespace tilepipe {
+
+/// The most workspace that a plan's split sums may take.
+inline constexpr std::int64_t kMaxPartialBytes = std::int64_t{48} << 20;
+
+struct StageSchedule {
+  StagePlan plan;
+  int outputs;
+  int tile_columns;  ///< Output columns in a tile.
+  int column_tiles;
+  int k_blocks;
+  int group_tickets;  ///< Tickets in a full group of token tiles.
+  int split_tickets;  ///< Tickets in one piece of K.
+  int first_ticket;
+  int first_tile_flag;
+  int first_partial_flag;
+  int first_partial_float;
+};
+
+/// The stages of one launch. Tickets are in dependency order: a task waits only on lower ones.
+struct Schedule {
+  int tokens;
+  int row_tiles;
+  int cluster_size;
+  int ticket_count;
+  int flag_count;
+  int partial_rows;  ///< Rows that a tile's split sums have room for.
+  int partial_floats;
+  int first_layer;
+  int stage_count;
+  StageSchedule stages[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
+};
+
+/// One K range of one tile.
+struct Task {
+  int stage;
+  int row_tile;
+  int column_tile;
+  int split;
+  int k_begin;  ///< In K blocks.
+  int k_end;
+  int rows;  ///< Tokens that it loads; zero beyond the last token tile.
+  Pairing pairing;
+  /// False for the spare half of a cluster, which only loads its share of the common operand.
+  bool has_tile;
+  bool is_finisher;
+};
+
+/// The schedule of `layer_count` layers from `first_layer` on. The plan must have no flaw.
+Schedule make_schedule(const ChainShape& shape, const Plan& plan, int first_layer, int layer_count);
+
+/// The whole chain as one launch.
+inline Schedule make_schedule(const ChainShape& shape, const Plan& plan) {
+  return make_schedule(shape, plan, 0, shape.layer_count);
+}
+
+/// The work of block `rank` of the cluster that holds `ticket`.
+///
+/// Tickets run through stages, then pieces of K, then groups of token tiles, then columns, and
+/// fastest through the group's token tiles.
+TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, int ticket, int rank) {
+  Task work{};
+  while (work.stage + 1 < schedule.stage_count &&
+         ticket >= schedule.stages[work.stage + 1].first_ticket) {
+    ++work.stage;
+  }
+  const StageSchedule& stage = schedule.stages[work.stage];
+  const StagePlan& plan = stage.plan;
+
+  const int in_stage = ticket - stage.first_ticket;
+  work.split = in_stage / stage.split_tickets;
+  const int in_split = in_stage - work.split * stage.split_tickets;
+  const int group = in_split / stage.group_tickets;
+  const int in_group = in_split - group * stage.group_tickets;
+  const int first_row = group * plan.group_rows;
+  const int group_rows = smaller(schedule.row_tiles - first_row, plan.group_rows);
+  // A strip is as many columns as a cluster has blocks, and takes one ticket for each token tile.
+  const int strip = in_group / group_rows;
+  const int in_strip = in_group - strip * group_rows;
+
+  work.row_tile = first_row + in_strip;
+  work.column_tile = strip * schedule.cluster_size + rank;
+  work.pairing = Pairing::kSharedTokens;
+  if (schedule.cluster_size == 2 && plan.pairing == Pairing::kSharedWeights) {
+    if (2 * strip + 1 == stage.column_tiles) {  // The last strip has one column only.
+      work.row_tile = first_row + 2 * in_strip + rank;
+      work.column_tile = 2 * strip;
+      work.pairing = Pairing::kSharedWeights;
+    } else if ((in_strip | 1) < group_rows) {  // An odd token tile pairs with itself instead.
+      work.row_tile = first_row + (in_strip & ~1) + rank;
+      work.column_tile = 2 * strip + (in_strip & 1);
+      work.pairing = Pairing::kSharedWeights;
+    }
+  }
+
+  const int even_blocks = stage.k_blocks - plan.finisher_lead;
+  work.is_finisher = work.split + 1 == plan.splits;
+  work.k_begin = work.split * even_blocks / plan.splits;
+  work.k_end = work.is_finisher ? stage.k_blocks : (work.split + 1) * even_blocks / plan.splits;
+  work.rows = work.row_tile < schedule.row_tiles
+                  ? smaller(schedule.tokens - work.row_tile * kTileRows, kTileRows)
+                  : 0;
+  work.has_tile = work.rows > 0 && work.column_tile < stage.column_tiles;
+  return work;
+}
+
+/// The flag of a finished tile. A token tile's flags are adjacent, in column order.
+TILEPIPE_HOST_DEVICE int tile_flag(const StageSchedule& stage, int row_tile, int column_tile) {
+  return stage.first_tile_flag + row_tile * stage.column_tiles + column_tile;
+}
+
+/// Numbers the pieces that hand their sums to a finisher. One tile's are adjacent.
+TILEPIPE_HOST_DEVICE int partial_index(const StageSchedule& stage, const Task& work, int split) {
+  return (work.row_tile * stage.column_tiles + work.column_tile) * (stage.plan.splits - 1) + split;
+}
+
+TILEPIPE_HOST_DEVICE int partial_flag(const StageSchedule& stage, const Task& work, int split) {
+  return stage.first_partial_flag + partial_index(stage, work, split);
+}
+
+/// Where a piece's FP32 sums start in the workspace's partial area.
+TILEPIPE_HOST_DEVICE int partial_offset(const Schedule& schedule, const Task& work, int split) {
+  const StageSchedule& stage = schedule.stages[work.stage];
+  return stage.first_partial_float +
+         partial_index(stage, work, split) * schedule.partial_rows * stage.plan.tile_width;
+}
+
+/// The flag that the task publishes when done, or -1: a launch's last tiles have no reader.
+TILEPIPE_HOST_DEVICE int published_flag(const Schedule& schedule, const Task& work) {
+  const StageSchedule& stage = schedule.stages[work.stage];
+  if (!work.has_tile) return -1;
+  if (!work.is_finisher) return partial_flag(stage, work, work.split);
+  if (work.stage + 1 == schedule.stage_count) return -1;
+  return tile_flag(stage, work.row_tile, work.column_tile);
+}
+
+/// A run of flags.
+struct FlagRange {
+  int begin;
+  int end;
+};
+
+/// The tiles of the stage before that the task's K blocks [k_begin, k_end) read.
+TILEPIPE_HOST_DEVICE FlagRange input_flags(const Schedule& schedule, const Task& work, int k_begin,
+                                           int k_end) {
+  if (work.stage == 0 || work.rows == 0) return {0, 0};
+  const StageSchedule& source = schedule.stages[work.stage - 1];
+  const int first = tile_flag(source, work.row_tile, 0);
+  return {first + k_begin * kBlockK / source.tile_columns,
+          first + smaller(ceil_div(k_end * kBlockK, source.tile_columns), source.column_tiles)};
+}
+
+/// The pieces whose sums the task adds to its own.
+TILEPIPE_HOST_DEVICE FlagRange addend_flags(const Schedule& schedule, const Task& work) {
+  if (!work.is_finisher || !work.has_tile) return {0, 0};
+  const int first = partial_flag(schedule.stages[work.stage], work, 0);
+  return {first, first + work.split};
+}
+
+}  // namespace tilepipe

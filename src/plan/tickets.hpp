@@ -1,0 +1,112 @@
+// The schedulers, and the signal state that they keep ready for the next launch.
+#pragma once
+
+#include <cstdint>
+
+#include "tilepipe/device/signal.hpp"
+#include "tilepipe/options.hpp"
+
+#ifndef __CUDA_ARCH__
+#include <atomic>
+#endif
+
+namespace tilepipe {
+
+/// The start of a signal slot; its flags follow. All zeros is a valid state.
+struct alignas(128) SignalHeader {
+  /// The previous launch's epoch above, and this launch's draws below: one atomic gives both.
+  std::uint64_t counter;
+  std::uint32_t abandoned;
+};
+
+/// A slot serves one launch at a time.
+struct SignalSlot {
+  SignalHeader* header;
+  std::uint32_t* flags;
+  std::uint32_t flag_capacity;  ///< A power of two.
+};
+
+/// How one launch shares out its tickets. A worker is a cluster, or a thread on the CPU.
+struct TicketRules {
+  Scheduler scheduler;  ///< Never kAuto.
+  int workers;
+  int ticket_count;
+  int flag_count;
+};
+
+inline constexpr int kNoTicket = -1;
+
+/// Picks the scheduler and the workers to start, where `resident` of them can run at once.
+inline TicketRules make_ticket_rules(Scheduler scheduler, int resident, int ticket_count,
+                                     int flag_count) {
+  const bool one_each = scheduler == Scheduler::kSingleTile || ticket_count < resident;
+  return {scheduler == Scheduler::kAuto ? Scheduler::kDynamic : scheduler,
+          one_each ? ticket_count : resident, ticket_count, flag_count};
+}
+
+/// One worker's supply of tickets. It must be asked until it answers kNoTicket.
+class TicketSource {
+ public:
+  TILEPIPE_HOST_DEVICE TicketSource(const TicketRules& rules, const SignalSlot& slot, int worker)
+      : rules_(rules), slot_(slot), worker_(worker) {}
+
+  TILEPIPE_HOST_DEVICE int next() {
+    const bool first = ticket_ == kNoTicket;
+    if (rules_.scheduler == Scheduler::kStatic) {
+      if (first) draw();  // For the epoch alone.
+      ticket_ = first ? worker_ : ticket_ + rules_.workers;
+    } else if (first || rules_.scheduler == Scheduler::kDynamic) {
+      ticket_ = draw();
+    } else {
+      return kNoTicket;
+    }
+    return ticket_ < rules_.ticket_count ? ticket_ : kNoTicket;
+  }
+
+  /// This launch's epoch, known after the first next().
+  [[nodiscard]] TILEPIPE_HOST_DEVICE std::uint32_t epoch() const { return epoch_; }
+
+ private:
+  TILEPIPE_HOST_DEVICE int draw() {
+#ifdef __CUDA_ARCH__
+    const std::uint64_t drawn =
+        atomicAdd(reinterpret_cast<unsigned long long*>(&slot_.header->counter), 1ULL);
+#else
+    const std::uint64_t drawn = std::atomic_ref(slot_.header->counter).fetch_add(1);
+#endif
+    epoch_ = static_cast<std::uint32_t>(drawn >> 32) + 1;
+    const auto number = static_cast<int>(static_cast<std::uint32_t>(drawn));
+    // A dynamic worker stops at its first draw past the end; the others draw once.
+    const int draws =
+        rules_.workers + (rules_.scheduler == Scheduler::kDynamic ? rules_.ticket_count : 0);
+    if (number + 1 == draws) prepare_next_launch();
+    return number;
+  }
+
+  /// Runs after the launch's last draw, while tasks still run, so it is on no critical path.
+  TILEPIPE_HOST_DEVICE void prepare_next_launch() const {
+    // A flag left alone for 2^32 launches would look published. Each launch rewrites those that
+    // it uses and one more in turn, so none gets that old.
+    const std::uint32_t turn = epoch_ & (slot_.flag_capacity - 1);
+    if (turn >= static_cast<std::uint32_t>(rules_.flag_count)) slot_.flags[turn] = epoch_;
+    std::uint32_t stale = epoch_ + 1;
+    const std::uint64_t counter = std::uint64_t{epoch_} << 32;
+#ifdef __CUDA_ARCH__
+    atomicCAS(&slot_.header->abandoned, stale, epoch_ - 1);
+    atomicExch(reinterpret_cast<unsigned long long*>(&slot_.header->counter), counter);
+    // The next launch draws before its grid dependency resolves, once this one's blocks have left.
+    __threadfence();
+#else
+    std::atomic_ref(slot_.header->abandoned).compare_exchange_strong(stale, epoch_ - 1);
+    std::atomic_ref(slot_.header->counter).store(counter);
+#endif
+  }
+
+  const TicketRules& rules_;
+  const SignalSlot& slot_;
+  int worker_;
+  int ticket_ = kNoTicket;
+  std::uint32_t epoch_ = 0;
+};
+
+}  // namespace tilepipe
