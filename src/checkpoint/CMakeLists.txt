@@ -1,1 +1,14 @@
-tilepipe_add_part(checkpoint output_file.cpp)
+tilepipe_add_part(
+  checkpoint
+  block_weights.cpp
+  input_file.cpp
+  json_file.cpp
+  layouts.cpp
+  model_config.cpp
+  npy.cpp
+  npy_header.cpp
+  output_file.cpp
+  safetensors.cpp
+  safetensors_header.cpp
+  stored_float.cpp
+  tensor_store.cpp)

@@ -1,0 +1,133 @@
+#include "checkpoint/model_config.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cmath>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "checkpoint/file_error.hpp"
+#include "checkpoint/json_file.hpp"
+
+namespace tilepipe::checkpoint {
+namespace {
+
+using nlohmann::json;
+using Path = std::filesystem::path;
+
+constexpr std::int64_t kLargestSize = 1 << 28;
+
+// The names that transformers gives to each function.
+constexpr auto kActivations = std::to_array<std::pair<std::string_view, Activation>>({
+    {"silu", Activation::kSilu},
+    {"swish", Activation::kSilu},
+    {"gelu", Activation::kGelu},
+    {"gelu_python", Activation::kGelu},
+    {"gelu_new", Activation::kGeluTanh},
+    {"gelu_fast", Activation::kGeluTanh},
+    {"gelu_accurate", Activation::kGeluTanh},
+    {"gelu_pytorch_tanh", Activation::kGeluTanh},
+    {"gelu_python_tanh", Activation::kGeluTanh},
+    {"relu", Activation::kRelu},
+    {"relu2", Activation::kRelu2},
+    {"linear", Activation::kIdentity},
+});
+
+void refuse_quantised(const Path& path, const json& config) {
+  for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
+    const json* settings = find_member(config, key);
+    if (settings == nullptr || settings->empty()) continue;
+    const json* method = find_member(*settings, "quant_method");
+    throw FileError(path, fmt::format("describes a quantised checkpoint ({}); weights must be "
+                                      "BF16, FP16 or FP32",
+                                      method != nullptr ? "quant_method " + quote(*method) : key));
+  }
+}
+
+void refuse_experts(const Path& path, const json& config) {
+  for (const char* key : {"num_local_experts", "num_experts", "n_routed_experts"}) {
+    const json* experts = find_member(config, key);
+    if (experts == nullptr || !experts->is_number() || experts->get<double>() <= 1) continue;
+    throw FileError(path, fmt::format("describes a mixture-of-experts model ({} is {}); only dense "
+                                      "MLP blocks are supported",
+                                      key, quote(*experts)));
+  }
+}
+
+const Layout& find_layout(const Path& path, const json& config) {
+  const json* model_type = find_member(config, "model_type");
+  if (model_type == nullptr) throw FileError(path, "has no model_type to name its architecture");
+  std::vector<std::string_view> known;
+  for (const Layout& layout : layouts()) {
+    if (model_type->is_string() && model_type->get<std::string>() == layout.model_type) {
+      return layout;
+    }
+    known.push_back(layout.model_type);
+  }
+  throw FileError(path, fmt::format("unknown architecture: model_type is {}, and must be one of {}",
+                                    quote(*model_type), fmt::join(known, ", ")));
+}
+
+std::int64_t read_size(const Path& path, const json& config, Setting<std::int64_t> setting) {
+  const json* value = find_member(config, setting.key);
+  if (value == nullptr) return setting.fallback;
+  const double size = value->is_number() ? value->get<double>() : 0;
+  if (size < 1 || size > kLargestSize || size != std::floor(size)) {
+    throw FileError(path, fmt::format("{} is {}, and must be a whole number from 1 to {}",
+                                      setting.key, quote(*value), kLargestSize));
+  }
+  return static_cast<std::int64_t>(size);
+}
+
+Activation read_activation(const Path& path, const json& config,
+                           Setting<std::string_view> setting) {
+  const json fallback = setting.fallback;
+  const json* member = find_member(config, setting.key);
+  const json& value = member != nullptr ? *member : fallback;
+  std::vector<std::string_view> known;
+  for (const auto& [spelling, activation] : kActivations) {
+    if (value.is_string() && value.get<std::string>() == spelling) return activation;
+    known.push_back(spelling);
+  }
+  throw FileError(path, fmt::format("unsupported activation: {} is {}, and must be one of {}",
+                                    setting.key, quote(value), fmt::join(known, ", ")));
+}
+
+bool read_bias(const Path& path, const json& config, const Layout& layout) {
+  const json* value = layout.bias_key.empty() ? nullptr : find_member(config, layout.bias_key);
+  if (value == nullptr) return layout.storage == Storage::kConv1d;
+  if (!value->is_boolean()) {
+    throw FileError(
+        path, fmt::format("{} is {}, and must be true or false", layout.bias_key, quote(*value)));
+  }
+  return value->get<bool>();
+}
+
+}  // namespace
+
+ModelConfig read_model_config(const Path& folder) {
+  const Path path = folder / "config.json";
+  const json whole = read_json_object(path);
+  for (const json* part : {&whole, find_member(whole, "text_config")}) {
+    if (part == nullptr) continue;
+    refuse_experts(path, *part);
+    refuse_quantised(path, *part);
+  }
+  const Layout& layout = find_layout(path, whole);
+  const json* config = layout.section.empty() ? &whole : find_member(whole, layout.section);
+  if (config == nullptr || !config->is_object()) {
+    throw FileError(path, fmt::format("has no {} object", layout.section));
+  }
+  BlockShape block{.hidden = read_size(path, *config, layout.hidden),
+                   .intermediate = read_size(path, *config, layout.intermediate),
+                   .activation = read_activation(path, *config, layout.activation),
+                   .gated = layout.storage != Storage::kConv1d,
+                   .bias = read_bias(path, *config, layout)};
+  if (block.intermediate == 0) block.intermediate = 4 * block.hidden;
+  return {layout, block, read_size(path, *config, layout.layers)};
+}
+
+}  // namespace tilepipe::checkpoint

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/input_file.hpp"
+#include "checkpoint/safetensors_header.hpp"
+#include "tilepipe/types.hpp"
+
+namespace tilepipe::checkpoint {
+
+/// One safetensors file. Opening it checks the whole header and reads no tensor. Every method
+/// throws FileError.
+class SafetensorsFile {
+ public:
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
+  [[nodiscard]] const TensorTable& tensors() const { return tensors_; }
+  [[nodiscard]] const TensorInfo& info(std::string_view name) const;
+
+  /// Reads a BF16, F16 or F32 tensor, rounded to `dtype`. Refuses a value that is not finite in it.
+  std::vector<std::uint16_t> read(std::string_view name, DType dtype);
+
+ private:
+  InputFile file_;
+  std::uint64_t data_start_ = 0;
+  TensorTable tensors_;
+};
+
+}  // namespace tilepipe::checkpoint
