@@ -3,12 +3,18 @@ include(GNUInstallDirs)
 
 add_executable(
   tilepipe_cli
+  bench.cpp
+  bench_suite.cpp
+  checkpoint_block.cpp
   main.cpp
   presets.cpp
   problem.cpp
   progress.cpp
   report.cpp
+  run.cpp
   table.cpp
+  trial.cpp
+  tune.cpp
 )
 target_link_libraries(tilepipe_cli PRIVATE tilepipe_internal CLI11::CLI11)
 set_target_properties(tilepipe_cli PROPERTIES OUTPUT_NAME tilepipe

@@ -22,6 +22,9 @@ int fail(int status, std::string_view message) {
 
 void add_verbs(CLI::App& app) {
   app.require_subcommand(0, 1);
+  add_run(app);
+  add_bench(app);
+  add_tune(app);
 }
 
 int run_command(int argc, char** argv) {

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "checkpoint/model_config.hpp"
 #include "core/chain.hpp"
 #include "cuda/gpu.hpp"
 #include "flag_checks.hpp"
@@ -28,7 +29,17 @@ std::string preset_names() {
 }
 
 Model find_model(const std::string& name) {
-  if (const auto preset = find_preset(name)) return {std::string(preset->name), preset->block};
+  const std::filesystem::path path = name;
+  const std::optional<Preset> preset = find_preset(name);
+  // A checkpoint is often cloned into a folder that is named like its preset.
+  if (preset ? exists(path / "config.json") : is_directory(path)) {
+    return {name, checkpoint::read_model_config(path).block, path};
+  }
+  if (preset) return {std::string(preset->name), preset->block};
+  if (exists(path)) {
+    throw InvalidArgument(
+        fmt::format("--model '{}' is a file; name the folder that holds config.json", name));
+  }
   throw InvalidArgument(fmt::format(
       "--model '{}' is neither a folder nor a preset. The presets are {}", name, preset_names()));
 }

@@ -4,4 +4,10 @@
 
 #include <CLI/CLI.hpp>
 
-namespace tilepipe::cli {}  // namespace tilepipe::cli
+namespace tilepipe::cli {
+
+void add_run(CLI::App& app);
+void add_bench(CLI::App& app);
+void add_tune(CLI::App& app);
+
+}  // namespace tilepipe::cli

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "checkpoint/block_weights.hpp"
+#include "checkpoint/npy.hpp"
+#include "core/chain.hpp"
+#include "cuda/memory.hpp"
+
+namespace tilepipe::cli {
+
+/// A checkpoint's block, its input and its output, on a device.
+class CheckpointBlock {
+ public:
+  /// `input` is [..., hidden]. Each host tensor is freed as soon as it has been copied.
+  CheckpointBlock(Device device, checkpoint::BlockWeights weights, checkpoint::Array input);
+
+  [[nodiscard]] const Chain& chain() const { return chain_; }
+  /// Waits for the device. The result has the input's shape.
+  [[nodiscard]] checkpoint::Array output() const;
+
+ private:
+  const void* upload(std::vector<std::uint16_t> values);
+
+  Device device_;
+  std::vector<std::int64_t> shape_;
+  Buffer out_;
+  std::vector<Buffer> operands_;
+  Chain chain_;
+};
+
+}  // namespace tilepipe::cli

@@ -1,0 +1,224 @@
+// tilepipe run: one MLP block, from a checkpoint or on random data, checked and timed.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "checkpoint/file_error.hpp"
+#include "checkpoint_block.hpp"
+#include "core/number_format.hpp"
+#include "flag_checks.hpp"
+#include "report.hpp"
+#include "table.hpp"
+#include "tilepipe/errors.hpp"
+#include "trial.hpp"
+#include "tune/random_block.hpp"
+#include "verbs.hpp"
+
+namespace tilepipe::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using checkpoint::Array;
+using checkpoint::same_destination;
+
+struct RunFlags {
+  ProblemFlags problem;
+  JsonReport report;
+  std::int64_t layer = 0;
+  std::optional<std::string> input;
+  std::optional<std::string> output;
+};
+
+struct Outcome {
+  Trial trial;
+  std::optional<Array> output = std::nullopt;
+};
+
+void refuse_checkpoint_flags(const CLI::App& verb, const Model& model) {
+  for (const char* flag : {"--layer", "--input", "--output"}) {
+    if (verb.count(flag) == 0) continue;
+    throw InvalidArgument(fmt::format(
+        "{} needs --model to be a checkpoint folder, but '{}' is a shape with random weights", flag,
+        model.name));
+  }
+}
+
+void refuse_to_overwrite_checkpoint(const std::string& destination, const fs::path& folder) {
+  for (const fs::path& file : fs::directory_iterator(folder)) {
+    const bool is_read = file.filename() == "config.json" || file.extension() == ".safetensors" ||
+                         file.filename() == "model.safetensors.index.json";
+    if (is_read && fs::exists(file) && same_destination(destination, file)) {
+      throw checkpoint::FileError(destination, "is part of the checkpoint, and is not overwritten");
+    }
+  }
+}
+
+/// --output may be --input, which has been read whole by the time it is replaced.
+void refuse_clashing_files(const RunFlags& flags, const fs::path& folder) {
+  const std::optional<std::string>& report = flags.report.path();
+  for (const auto& destination : {flags.output, report}) {
+    if (destination) refuse_to_overwrite_checkpoint(*destination, folder);
+  }
+  for (const auto& array : {flags.input, flags.output}) {
+    if (report && array && fs::exists(fs::absolute(*array).parent_path()) &&
+        same_destination(*report, *array)) {
+      throw checkpoint::FileError(*report,
+                                  "--json must not be the same file as --input or --output");
+    }
+  }
+}
+
+Array read_input(const std::string& path, std::int64_t hidden, DType dtype) {
+  Array input = checkpoint::read_npy(path, dtype);
+  if (input.shape.empty() || input.shape.back() != hidden) {
+    throw checkpoint::FileError(
+        path, fmt::format("has the shape [{}], but its last dimension must be the model's hidden "
+                          "size, {}",
+                          fmt::join(input.shape, ", "), hidden));
+  }
+  return input;
+}
+
+Array random_input(std::int64_t tokens, std::int64_t hidden, DType dtype) {
+  Array input{dtype, {tokens, hidden}, std::vector<std::uint16_t>(tokens * hidden)};
+  std::mt19937 generator;
+  std::normal_distribution<float> normal;
+  std::ranges::generate(input.values, [&] { return from_float(dtype, normal(generator)); });
+  return input;
+}
+
+Outcome run_checkpoint(const Problem& problem, const RunFlags& flags, std::optional<DType> dtype) {
+  Progress progress(1 + kTrialSteps);
+  progress.step(fmt::format("reading layer {}", flags.layer));
+  checkpoint::BlockWeights weights =
+      checkpoint::read_block_weights(*problem.models.front().folder, flags.layer, dtype);
+  const std::int64_t hidden = weights.shape.hidden;
+  Array input = flags.input ? read_input(*flags.input, hidden, weights.dtype)
+                            : random_input(problem.tokens.front(), hidden, weights.dtype);
+  const CheckpointBlock block(problem.device, std::move(weights), std::move(input));
+  Trial trial = run_trial(problem, {&block.chain(), 1}, progress);
+  Array output = block.output();
+  // The reference covers a sample of the rows, and an overflow may lie in any.
+  const auto is_finite = [&](std::uint16_t bits) {
+    return std::isfinite(to_float(output.dtype, bits));
+  };
+  if (!std::ranges::all_of(output.values, is_finite)) {
+    trial.error = std::numeric_limits<double>::quiet_NaN();
+  }
+  return {trial, std::move(output)};
+}
+
+Outcome run_random(const Problem& problem) {
+  Progress progress(1 + kTrialSteps);
+  progress.step("making random data");
+  const checkpoint::BlockShape& shape = problem.models.front().block;
+  const std::int64_t tokens = problem.tokens.front();
+  RandomBlock block(problem.device, {.dtype = problem.dtype,
+                                     .shape = mlp_shape(tokens, shape.hidden, shape.intermediate,
+                                                        shape.activation, shape.gated),
+                                     .biased = shape.bias});
+  block.poison_output();
+  std::vector<Chain> chains(block.weight_sets(tokens));
+  for (int set = 0; set < std::ssize(chains); ++set) chains[set] = block.chain(set, tokens);
+  return {run_trial(problem, chains, progress)};
+}
+
+void print_summary(const Problem& problem, const RunFlags& flags, const Trial& trial) {
+  const Model& model = problem.models.front();
+  Table table;
+  table.add_row({"model", model.folder ? fmt::format("{}, layer {}", model.name, flags.layer)
+                                       : model.name + ", random weights"});
+  table.add_row({"block", describe(model.block)});
+  table.add_row({"input", fmt::format("{}, {} x {}, {}", flags.input.value_or("random"),
+                                      trial.tokens, model.block.hidden, name(trial.dtype))});
+  table.add_row({"device", describe_device(problem)});
+  table.add_row(
+      {"back end", fmt::format("{}{}", trial.route.backend, trial.route.tuned ? ", tuned" : "")});
+  if (trial.route.plan) table.add_row({"plan", describe(*trial.route.plan)});
+  table.add_row({"error", fmt::format("{:.2e} against FP32 (limit {:.1e}): {}", trial.error,
+                                      trial.error_limit, trial.passed() ? "ok" : "FAILED")});
+  table.add_row({"latency", fmt::format("{:.1f} us", trial.latency_us)});
+  if (flags.output && trial.passed()) table.add_row({"output", *flags.output});
+  table.print();
+}
+
+nlohmann::ordered_json report_fields(const Model& model, std::int64_t layer, const Trial& trial) {
+  using Json = nlohmann::ordered_json;
+  Json fields = to_json(model);
+  fields.update({{"layer", model.folder ? Json(layer) : Json()},
+                 {"tokens", trial.tokens},
+                 {"dtype", name(trial.dtype)},
+                 {"backend", trial.route.backend},
+                 {"plan", trial.route.plan ? Json(describe(*trial.route.plan)) : Json()},
+                 {"tuned", trial.route.tuned},
+                 {"relative_error", trial.error},
+                 {"error_limit", trial.error_limit},
+                 {"passed", trial.passed()},
+                 {"latency_us", trial.latency_us}});
+  return fields;
+}
+
+std::string explain_failure(const Trial& trial) {
+  if (std::isfinite(trial.error)) {
+    return fmt::format("the error against FP32 is {:.2e}, over the limit of {:.1e}", trial.error,
+                       trial.error_limit);
+  }
+  return fmt::format(
+      "the result holds NaN or infinity{}",
+      trial.dtype == DType::kFloat16 ? "; if fp16 overflowed, try --dtype bf16" : "");
+}
+
+void run_verb(const CLI::App& verb, RunFlags& flags) {
+  const Problem problem = flags.problem.resolve();
+  const Model& model = problem.models.front();
+  if (model.folder) {
+    refuse_clashing_files(flags, *model.folder);
+  } else {
+    refuse_checkpoint_flags(verb, model);
+  }
+  const auto output_file = flags.output ? std::optional(open_output(*flags.output)) : std::nullopt;
+  flags.report.open();
+
+  const auto dtype = verb.count("--dtype") > 0 ? std::optional(problem.dtype) : std::nullopt;
+  const auto [trial, output] =
+      model.folder ? run_checkpoint(problem, flags, dtype) : run_random(problem);
+
+  if (output_file && trial.passed()) checkpoint::write_npy(*output_file, *output);
+  print_summary(problem, flags, trial);
+  flags.report.write("run", problem.device, report_fields(model, flags.layer, trial));
+  if (!trial.passed()) throw std::runtime_error(explain_failure(trial));
+}
+
+}  // namespace
+
+void add_run(CLI::App& app) {
+  CLI::App* verb =
+      app.add_subcommand("run", "Run one MLP block, check it against FP32 and time it");
+  const auto flags = std::make_shared<RunFlags>();
+  flags->problem.add_to(*verb, {});
+  verb->get_option("--dtype")
+      ->description("bf16 or fp16; by default fp16 only for an FP16 checkpoint")
+      ->default_str("");
+  verb->add_option("--layer", flags->layer, "The checkpoint's layer, counted from 0")
+      ->check(integer_from(0, std::numeric_limits<int>::max()))
+      ->capture_default_str();
+  verb->add_option("--input", flags->input, "A .npy array [..., hidden]; random if not given")
+      ->type_name("FILE")
+      ->excludes("--tokens");
+  verb->add_option("--output", flags->output, "The float32 .npy result; - is standard output")
+      ->type_name("FILE");
+  flags->report.add_to(*verb);
+  verb->callback([verb, flags] { run_verb(*verb, *flags); });
+}
+
+}  // namespace tilepipe::cli

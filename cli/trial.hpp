@@ -1,0 +1,30 @@
+// Runs a block, checks it and times it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "api/dispatch.hpp"
+#include "core/chain.hpp"
+#include "problem.hpp"
+#include "progress.hpp"
+
+namespace tilepipe::cli {
+
+struct Trial {
+  DType dtype = DType::kBFloat16;
+  std::int64_t tokens = 0;
+  Route route = {};
+  double error = 0;
+  double error_limit = 0;
+  double latency_us = 0;
+
+  [[nodiscard]] bool passed() const { return error < error_limit; }
+};
+
+inline constexpr int kTrialSteps = 3;
+
+/// Checks the first chain, and times them all in turn. They differ only in their weights.
+Trial run_trial(const Problem& problem, std::span<const Chain> chains, Progress& progress);
+
+}  // namespace tilepipe::cli

@@ -1,0 +1,85 @@
+"""One layer of a published model, with a real sentence's activations and transformers' output.
+
+A sample is a checkpoint folder of a few megabytes, cut from the Hugging Face cache. To run the
+tests on a machine without the models, fill a folder here and point $TILEPIPE_TEST_DATA at a copy:
+
+    python tests/python/real_models.py FOLDER
+"""
+
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+SENTENCE = (
+    "The ferry left the harbour an hour late, and by the time it reached the island the last bus "
+    "had gone, so we walked the four miles to the village in the dark."
+)
+
+
+@dataclass(frozen=True)
+class RealModel:
+    name: str
+    repository: str
+    layer: int
+    module: str
+    """The MLP's name in transformers' base model."""
+
+    def snapshot(self):
+        """The whole checkpoint's folder, or None. Nothing is downloaded."""
+        from huggingface_hub import try_to_load_from_cache
+
+        weights = try_to_load_from_cache(self.repository, "model.safetensors")
+        return Path(weights).parent if isinstance(weights, str) else None
+
+    def sample(self, root):
+        """The sample's folder under `root`, made if need be, or None without the model."""
+        folder = root / f"{self.name}-layer{self.layer}"
+        if not folder.exists():
+            if self.snapshot() is None:
+                return None
+            root.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=root) as scratch:
+                draft = Path(scratch) / folder.name
+                draft.mkdir()
+                self._copy_layer(draft)
+                self._record_activations(draft)
+                draft.rename(folder)
+        return folder
+
+    def _copy_layer(self, folder):
+        shutil.copyfile(self.snapshot() / "config.json", folder / "config.json")
+        # A BF16 call rounds the weights just so. The expected output comes from the originals.
+        tensors = {
+            name: tensor.bfloat16()
+            for name, tensor in load_file(self.snapshot() / "model.safetensors").items()
+            if f"{self.module}." in name
+        }
+        save_file(tensors, folder / "model.safetensors")
+
+    def _record_activations(self, folder):
+        from transformers import AutoModel, AutoTokenizer
+
+        def record(_module, inputs, output):
+            np.save(folder / "input.npy", inputs[0].numpy())
+            np.save(folder / "expected.npy", output.numpy())
+
+        model = AutoModel.from_pretrained(self.snapshot(), dtype=torch.float32).eval()
+        model.get_submodule(self.module).register_forward_hook(record)
+        with torch.no_grad():
+            model(**AutoTokenizer.from_pretrained(self.snapshot())(SENTENCE, return_tensors="pt"))
+
+
+GPT2 = RealModel("gpt2", "openai-community/gpt2", 5, "h.5.mlp")
+SMOLLM2 = RealModel("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct", 7, "layers.7.mlp")
+MODELS = [GPT2, SMOLLM2]
+
+if __name__ == "__main__":
+    for real_model in MODELS:
+        made = real_model.sample(Path(sys.argv[1]))
+        print(made or sys.exit(f"{real_model.repository} is not in the Hugging Face cache"))
