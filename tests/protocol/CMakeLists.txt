@@ -1,0 +1,51 @@
+# These programs take only the parts that they test, so none waits for the library's kernels.
+function(tilepipe_add_protocol_test name)
+  add_executable(${name} ${name}.cpp ${ARGN})
+  target_link_libraries(${name} PRIVATE tilepipe_settings GTest::gmock GTest::gtest_main)
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
+endfunction()
+
+tilepipe_add_protocol_test(interleavings_test)
+target_link_libraries(interleavings_test PRIVATE tilepipe_core tilepipe_plan)
+
+include(CheckCXXSourceRuns)
+set(CMAKE_REQUIRED_FLAGS -fsanitize=thread)
+check_cxx_source_runs("int main() {}" TILEPIPE_THREAD_SANITIZER_RUNS)
+if(TILEPIPE_THREAD_SANITIZER_RUNS)
+  get_target_property(cpu_sources tilepipe_cpu SOURCES)
+  list(TRANSFORM cpu_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cpu/)
+  tilepipe_add_protocol_test(thread_sanitizer_test ${cpu_sources})
+  target_link_libraries(thread_sanitizer_test PRIVATE tilepipe_core tilepipe_plan)
+  target_compile_options(thread_sanitizer_test PRIVATE -fsanitize=thread -g1)
+  target_link_options(thread_sanitizer_test PRIVATE -fsanitize=thread)
+else()
+  message(STATUS "tilepipe: ThreadSanitizer does not run here, so its test is left out")
+endif()
+
+if(NOT TILEPIPE_HAS_CUDA)
+  return()
+endif()
+
+function(tilepipe_compile_for target)
+  foreach(architecture ${ARGN})
+    set(flag "--generate-code=arch=compute_${architecture},code=sm_${architecture}")
+    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flag}>")
+  endforeach()
+endfunction()
+
+tilepipe_add_protocol_test(handover_test handover.cu)
+tilepipe_compile_for(handover_test 90a)
+
+add_library(signal_client OBJECT signal_client.cu)
+target_link_libraries(signal_client PRIVATE tilepipe_settings)
+tilepipe_compile_for(signal_client 90a 100a 100f 103a 120a)
+
+# One of the kernel's six variants, and only as far as PTX, so this takes a few seconds.
+add_library(ptx_subject OBJECT ptx_subject.cu)
+target_link_libraries(ptx_subject PRIVATE tilepipe_settings)
+target_compile_options(ptx_subject PRIVATE --gpu-architecture=compute_90a)
+set_target_properties(ptx_subject PROPERTIES CUDA_PTX_COMPILATION ON)
+tilepipe_add_protocol_test(ptx_order_test ptx_kernel.cpp)
+target_compile_definitions(ptx_order_test PRIVATE PTX_FILE="$<TARGET_OBJECTS:ptx_subject>")
+add_dependencies(ptx_order_test ptx_subject signal_client)
