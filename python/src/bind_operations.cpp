@@ -5,14 +5,20 @@
 
 #include "bindings.hpp"
 #include "call.hpp"
+#include "core/refuse.hpp"
 
 namespace tilepipe::python {
 namespace {
 
 Options make_options(std::string_view scheduler, std::string_view kernel, bool pipelined,
                      std::optional<int> max_sms, double timeout_s) {
-  const Options options{parse_scheduler(scheduler), parse_kernel(kernel), pipelined, max_sms,
-                        timeout_s};
+  Options options{.pipelined = pipelined, .max_sms = max_sms, .timeout_s = timeout_s};
+  try {
+    options.scheduler = parse_scheduler(scheduler);
+    options.kernel = parse_kernel(kernel);
+  } catch (const InvalidArgument& error) {
+    refuse("Options", "{}", error.what());
+  }
   validate("Options", options);
   return options;
 }

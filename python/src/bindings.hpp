@@ -6,6 +6,7 @@
 namespace tilepipe::python {
 
 void bind_operations(nanobind::module_& module);
+void bind_tune(nanobind::module_& module);
 void bind_testing(nanobind::module_& module);
 
 }  // namespace tilepipe::python

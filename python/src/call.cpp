@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <nanobind/stl/string_view.h>
 
-#include "tilepipe/errors.hpp"
+#include "core/refuse.hpp"
 
 namespace tilepipe::python {
 namespace {
@@ -17,6 +17,11 @@ CUstream_st* current_stream(Device device) {
   throw nb::type_error(fmt::format("{} is of type {}, but must be {}", to_string(label),
                                    nb::str(object.type().attr("__name__")).c_str(), expected)
                            .c_str());
+}
+
+bool is_leaf_or_views_one(nb::handle tensor) {
+  const nb::object base = tensor.attr("_base");
+  return nb::cast<bool>((base.is_none() ? tensor : nb::handle(base)).attr("is_leaf"));
 }
 
 }  // namespace
@@ -48,6 +53,7 @@ Call::Call(const MlpObjects& objects, const Options& options) : Call("mlp", obje
   }
   arguments.out = output_rows(objects.out, arguments.x, arguments.down.rows);
   chain_ = make_chain(arguments);
+  arguments_ = arguments;
 }
 
 Call::Call(const ChainObjects& objects, const Options& options)
@@ -56,16 +62,18 @@ Call::Call(const ChainObjects& objects, const Options& options)
     refuse_type({operation_, "weights"}, objects.weights, "a sequence of tensors");
   }
   weights_ = nb::tuple(objects.weights);
-  std::vector<ConstMatrix> weights;
   for (const nb::handle weight : weights_) {
-    weights.push_back(operand("weights", weight, static_cast<int>(weights.size())).matrix());
+    const int index = static_cast<int>(weight_views_.size());
+    weight_views_.push_back(operand("weights", weight, index).matrix());
   }
   ChainArguments arguments{.dtype = x_.dtype(),
                            .x = input_rows(x_),
-                           .weights = weights,
+                           .weights = weight_views_,
                            .activation = activation(objects.activation)};
-  arguments.out = output_rows(objects.out, arguments.x, weights.empty() ? 0 : weights.back().rows);
+  const std::int64_t width = weight_views_.empty() ? 0 : weight_views_.back().rows;
+  arguments.out = output_rows(objects.out, arguments.x, width);
   chain_ = make_chain(arguments);
+  arguments_ = arguments;
 }
 
 Tensor Call::operand(std::string_view argument, nb::handle object, int index) {
@@ -86,7 +94,7 @@ Activation Call::activation(nb::handle name) const {
   try {
     return parse_activation(text);
   } catch (const InvalidArgument& error) {
-    throw InvalidArgument(fmt::format("{}: {}", operation_, error.what()));
+    refuse(operation_, "{}", error.what());
   }
 }
 
@@ -101,10 +109,8 @@ Matrix Call::output_rows(nb::handle out, const ConstMatrix& x, std::int64_t widt
 
   const Tensor tensor = operand("out", out);
   tensor.require_leading_shape_of(x_);
-  if (grad_enabled_ && tensor.requires_grad() && nb::cast<bool>(out.attr("is_leaf"))) {
-    throw InvalidArgument(fmt::format(
-        "{}: out is a leaf that requires grad, which may only be written under torch.no_grad()",
-        operation_));
+  if (grad_enabled_ && tensor.requires_grad() && is_leaf_or_views_one(out)) {
+    refuse(operation_, "out is a leaf that requires grad, so it needs torch.no_grad()");
   }
   given_out_ = nb::borrow(out);
   if (const std::optional<Matrix> view = tensor.token_rows()) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <optional>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "api/dispatch.hpp"
@@ -26,6 +27,11 @@ class Call {
   Call(const MlpObjects& objects, const Options& options);
   Call(const ChainObjects& objects, const Options& options);
 
+  // Moving keeps the arguments' view of `weight_views_` valid, and copying would not.
+  Call(Call&&) = default;
+
+  using Arguments = std::variant<MlpArguments, ChainArguments>;
+  [[nodiscard]] const Arguments& arguments() const { return arguments_; }
   [[nodiscard]] const Chain& chain() const { return chain_; }
   [[nodiscard]] const Execution& execution() const { return execution_; }
   /// Grad mode is on and an operand requires grad, so the result must not look like a constant.
@@ -49,6 +55,8 @@ class Call {
   bool grad_enabled_;
   Tensor x_;
   Execution execution_;
+  std::vector<ConstMatrix> weight_views_;
+  Arguments arguments_;
   Chain chain_;
 
   nb::object given_out_;  ///< Null without out=.

@@ -38,8 +38,8 @@ DType read_dtype(const Label& label, nb::handle object) {
 }  // namespace
 
 std::string to_string(const Label& label) {
-  if (label.index < 0) return fmt::format("{}: {}", label.operation, label.argument);
-  return fmt::format("{}: {}[{}]", label.operation, label.argument, label.index);
+  if (label.index < 0) return fmt::format("tilepipe.{}: {}", label.operation, label.argument);
+  return fmt::format("tilepipe.{}: {}[{}]", label.operation, label.argument, label.index);
 }
 
 void* to_pointer(nb::handle address) {

@@ -18,7 +18,7 @@ struct Label {
   int index = -1;
 };
 
-/// "mlp: up" or "chain: weights[2]".
+/// "tilepipe.mlp: up" or "tilepipe.chain: weights[2]".
 std::string to_string(const Label& label);
 
 /// One argument's metadata. The caller keeps the tensor itself alive.

@@ -9,5 +9,6 @@ import torch  # noqa: F401
 from tilepipe._core import version as __version__
 from tilepipe._operations import chain, check, mlp
 from tilepipe._options import Options
+from tilepipe._tuning import TuneReport, tune, tune_chain
 
-__all__ = ["Options", "__version__", "chain", "check", "mlp"]
+__all__ = ["Options", "TuneReport", "__version__", "chain", "check", "mlp", "tune", "tune_chain"]

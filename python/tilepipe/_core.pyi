@@ -1,9 +1,11 @@
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
 version: str
 record_words: int
+default_tune_budget_s: float
 
 class Options: ...
 class Probe: ...
@@ -37,6 +39,7 @@ def lower_chain(
     x: Tensor, weights: Iterable[Tensor], activation: str, out: Tensor | None, options: Options
 ) -> Call: ...
 def check() -> None: ...
+def tune(call: Call, budget_s: float) -> dict[str, Any]: ...
 def make_probe(
     records: Tensor | None, dropped_ticket: int, delayed_stage: int, delay_ns: int, skip_waits: bool
 ) -> Probe: ...

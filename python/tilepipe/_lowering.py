@@ -3,7 +3,7 @@
 A call points into its tensors without owning them, so it must not outlive its arguments.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -34,7 +34,7 @@ def lower_mlp(
 
 def lower_chain(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Iterable[Tensor],
     *,
     activation: str = "identity",
     out: Tensor | None = None,

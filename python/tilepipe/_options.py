@@ -47,7 +47,7 @@ class Options:
     def _require(self, field: str, kind: type, description: str) -> None:
         value = getattr(self, field)
         if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-            raise TypeError(f"Options: {field} is {value!r}, but must be {description}")
+            raise TypeError(f"tilepipe.Options: {field} is {value!r}, but must be {description}")
 
 
 _DEFAULT: _core.Options = vars(Options())["_native"]
@@ -57,6 +57,6 @@ def lower_options(operation: str, options: Options | None) -> _core.Options:
     if options is None:
         return _DEFAULT
     if not isinstance(options, Options):
-        raise TypeError(f"{operation}: options is {options!r}, but must be a tilepipe.Options")
+        raise TypeError(f"tilepipe.{operation}: options is {options!r}, but must be an Options")
     native: _core.Options = options.__dict__["_native"]
     return native

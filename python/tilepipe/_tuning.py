@@ -1,0 +1,84 @@
+"""Tuning by measurement. It happens only here, never inside a call."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor
+
+from tilepipe import _core
+from tilepipe._lowering import lower_chain, lower_mlp
+
+
+@dataclasses.dataclass(frozen=True)
+class TuneReport:
+    """What tuning found. Times are per call, from one interleaved run of the finalists.
+
+    Attributes:
+        backend: The route that won.
+        choice: The winner's plan or cuBLASLt candidates, in words.
+        tuned_us: The winner's time, which is never above `untuned_us`.
+        untuned_us: The time of the choice that a call makes without tuning.
+        hopper_us: The time of the best plan, if any could run.
+        cublaslt_us: The best time of cuBLASLt, if it could run.
+        candidates: How many were tried.
+        rejected: Those that failed or gave a wrong result, and why.
+        elapsed_s: How long the search took.
+        cache_file: Where the winner was saved. If None, it serves this process only.
+    """
+
+    backend: Literal["hopper", "cublaslt"]
+    choice: str
+    tuned_us: float
+    untuned_us: float
+    hopper_us: float | None
+    cublaslt_us: float | None
+    candidates: int
+    rejected: list[str]
+    elapsed_s: float
+    cache_file: Path | None
+
+
+def tune(
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    budget_s: float = _core.default_tune_budget_s,
+    **keywords: Any,
+) -> TuneReport:
+    """Finds the fastest way to run `mlp` with these arguments on this kind of GPU.
+
+    Later calls of the same shape and token count take it, in this process and in any that starts
+    afterwards. It measures on random data of its own, so it writes none of the tensors. It blocks,
+    usually for well under `budget_s`, and wants the GPU to itself. `options.kernel` limits the
+    search to one route.
+
+    Raises:
+        ValueError: On the CPU, during a graph capture, and with `max_sms` or `pipelined=False`.
+    """
+    return _tune(lower_mlp(x, up, down, **keywords), budget_s)
+
+
+def tune_chain(
+    x: Tensor,
+    weights: Iterable[Tensor],
+    *,
+    budget_s: float = _core.default_tune_budget_s,
+    **keywords: Any,
+) -> TuneReport:
+    """As `tune`, for the arguments of `chain`."""
+    return _tune(lower_chain(x, weights, **keywords), budget_s)
+
+
+def _tune(call: _core.Call, budget_s: object) -> TuneReport:
+    if not isinstance(budget_s, Real):
+        raise TypeError(f"tilepipe.tune: budget_s is {budget_s!r}, but must be a number")
+    fields = _core.tune(call, float(budget_s))
+    if error := fields.pop("cache_error"):
+        warnings.warn(f"tilepipe.tune: the winner serves this process only: {error}", stacklevel=3)
+    fields["cache_file"] = Path(fields["cache_file"]) if fields["cache_file"] else None
+    return TuneReport(**fields)

@@ -1,0 +1,48 @@
+"""Which routes this machine can test."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import tilepipe
+from tilepipe import _testing
+
+SCHEDULERS = ["single_tile", "static", "dynamic"]
+
+
+def require_gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    if _testing.gpu_count() == 0:
+        pytest.skip("this build of tilepipe cannot use the GPU")
+
+
+def require_hopper():
+    require_gpu()
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the GPU is not a Hopper")
+
+
+def sm_count(device):
+    """The CPU stands in for a GPU with a few SMs."""
+    return 6 if device == "cpu" else torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def sized(device, *, cpu, gpu):
+    """The CPU gets a smaller case of the same test."""
+    return cpu if device == "cpu" else gpu
+
+
+class Backend(NamedTuple):
+    device: str
+    options: tilepipe.Options
+
+    @classmethod
+    def named(cls, name):
+        device, _, kernel = name.partition("-")
+        if kernel == "hopper":
+            require_hopper()
+        elif kernel:
+            require_gpu()
+        return cls(device, tilepipe.Options(kernel=kernel or "auto"))

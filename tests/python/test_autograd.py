@@ -1,0 +1,81 @@
+"""There is no backward pass, and autograd is never left to believe otherwise."""
+
+import pytest
+import torch
+
+from blocks import EXTRAS, assert_close, call, random_chain, random_mlp, reference
+
+NO_BACKWARD = r"tilepipe\.(mlp|chain) has no backward pass"
+
+
+def as_parameters(block, names):
+    return block | {name: torch.nn.Parameter(block[name]) for name in names}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters_are_constants_outside_grad_mode(device, mode):
+    block = as_parameters(random_mlp(device, 6), ["up", "gate", "down"])
+    with mode():
+        for out in (None, torch.empty_like(block["x"])):
+            result = call(block, out=out)
+            assert not result.requires_grad
+            assert_close(result, reference(block))
+
+
+def test_constants_give_a_constant(device):
+    assert not call(random_mlp(device, 6)).requires_grad
+
+
+@pytest.mark.parametrize("name", ["x", "up", "down", *EXTRAS])
+def test_backward_raises(device, name):
+    block = as_parameters(random_mlp(device, 6, extras=EXTRAS), [name])
+    result = call(block)
+    assert_close(result, reference(block))
+    # With a path around the call, backward() would succeed if the result were a constant.
+    with pytest.raises(RuntimeError, match=NO_BACKWARD):
+        (result.sum() + block[name].sum()).backward()
+
+
+def test_backward_raises_through_a_chain(device):
+    block = random_chain(device, 6, [64, 64, 64])
+    block["weights"][1] = torch.nn.Parameter(block["weights"][1])
+    with pytest.raises(RuntimeError, match=NO_BACKWARD):
+        call(block).sum().backward()
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1, 3)], ids=["viewable", "copied_back"])
+def test_backward_raises_through_the_tensor_that_out_views(device, part):
+    block = as_parameters(random_mlp(device, 8), ["up"])
+    block["x"] = block["x"].view(2, 4, -1)[:, part]
+    whole = block["x"].new_zeros(2, 4, 128)
+    assert_close(call(block, out=whole[:, part]), reference(block))
+    with pytest.raises(RuntimeError, match=NO_BACKWARD):
+        whole.sum().backward()
+
+
+def test_overwriting_a_tensor_replaces_its_history(device):
+    block = random_mlp(device, 6)
+    state = torch.nn.Parameter(block["x"]) * 2
+    call(block | {"x": state}, out=state)
+    with pytest.raises(RuntimeError, match=NO_BACKWARD):
+        state.sum().backward()
+
+
+def test_a_leaf_that_requires_grad_is_not_overwritten(device):
+    block = random_mlp(device, 6)
+    leaf = torch.nn.Parameter(torch.zeros_like(block["x"]))
+    for out in (leaf, leaf[:]):
+        with pytest.raises(ValueError, match="leaf that requires grad"):
+            call(block, out=out)
+    assert not leaf.any()
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1, 3)], ids=["viewable", "copied_back"])
+def test_overwriting_a_saved_tensor_is_noticed(device, part):
+    block = random_mlp(device, 8)
+    saved = block["x"].clone().view(2, 4, -1)
+    loss = (torch.nn.Parameter(torch.ones_like(saved)) * saved).sum()
+    with torch.no_grad():
+        call(block | {"x": saved[:, part]}, out=saved[:, part])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -1,0 +1,82 @@
+"""Tuning from Python. A winner lasts for the process, so each test has a shape of its own."""
+
+import pytest
+import torch
+
+import tilepipe
+from blocks import (
+    EXTRAS,
+    assert_right,
+    assert_same_bits,
+    poisoned_output,
+    random_chain,
+    random_mlp,
+)
+from graphs import capture
+from tilepipe import _testing
+
+BUDGET_S = 0.3
+
+
+def test_later_calls_take_the_winner(hopper, cache_directory):
+    block = random_mlp(hopper, 37, 832, 1664, extras=EXTRAS)
+    x, out = block["x"].clone(), poisoned_output(block)
+    assert not _testing.route(**block).tuned
+
+    report = tilepipe.tune(**block, out=out, budget_s=BUDGET_S)
+    assert 0 < report.tuned_us <= report.untuned_us
+    assert report.tuned_us == pytest.approx(getattr(report, f"{report.backend}_us"), rel=0.2)
+    assert report.candidates > 1
+    assert report.cache_file.is_file()
+    assert report.cache_file.is_relative_to(cache_directory)
+    assert_same_bits(block["x"], x)
+    assert out.isnan().all()
+
+    route = _testing.route(**block)
+    assert (route.tuned, route.backend) == (True, report.backend)
+    assert_right(block)
+
+
+def test_the_kernel_option_limits_the_search_of_a_chain(gpu_backend):
+    kernel = gpu_backend.options.kernel
+    block = random_chain("cuda", {"hopper": 38, "cublaslt": 39}[kernel], [832, 704, 576, 448])
+    report = tilepipe.tune_chain(**block, options=gpu_backend.options, budget_s=BUDGET_S)
+    assert report.backend == kernel
+    assert [report.hopper_us, report.cublaslt_us].count(None) == 1
+    assert _testing.route(**block, options=gpu_backend.options).tuned
+    assert_right(block, options=gpu_backend.options)
+
+
+def test_tuning_is_refused_in_a_capture(gpu_backend):
+    block = random_mlp("cuda", 41)
+
+    def refused():
+        with pytest.raises(ValueError, match="being captured"):
+            tilepipe.tune(**block, options=gpu_backend.options)
+        return block["x"] + 1
+
+    graph, result = capture(refused)
+    graph.replay()
+    assert torch.equal(result, block["x"] + 1)
+
+
+def test_the_cpu_cannot_be_tuned():
+    with pytest.raises(ValueError, match="only calls on a GPU can be tuned"):
+        tilepipe.tune(**random_mlp("cpu", 4))
+    with pytest.raises(ValueError, match="only calls on a GPU can be tuned"):
+        tilepipe.tune_chain(**random_chain("cpu", 4, [64, 64]))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"budget_s": 0}, ValueError, "budget_s is 0"),
+        ({"budget_s": None}, TypeError, "budget_s is None"),
+        ({"options": tilepipe.Options(max_sms=8)}, ValueError, "max_sms is 8"),
+        ({"options": tilepipe.Options(pipelined=False)}, ValueError, "pipelined is false"),
+        ({"gate": 1}, TypeError, "gate is of type int"),
+    ],
+)
+def test_bad_arguments(device, changes, error, message):
+    with pytest.raises(error, match=message):
+        tilepipe.tune(**random_mlp(device, 4) | changes)
