@@ -1,0 +1,79 @@
+"""`tilepipe tune`, and what later processes make of its cache."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from processes import run_together
+
+BLOCK = ["--hidden", "512", "--intermediate", "1024", "--activation", "silu", "--gated"]
+QUICKLY = ["--budget-s", "0.5"]
+
+
+def run(cli, cache, *arguments, **environment):
+    return subprocess.run(
+        [cli, *arguments, *BLOCK, "--json", "-"],
+        env=os.environ | {"TILEPIPE_CACHE_DIR": str(cache), **environment},
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+
+
+def cells(process):
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout)["cells"]
+
+
+def routes(cli, cache, tokens):
+    process = run(cli, cache, "bench", "--rounds", "1", "--tokens", tokens)
+    return [cell["tilepipe"] for cell in cells(process)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "needs a GPU"),
+        (["--device", "cpu"], "the device is the CPU"),
+        (["--device", "cpu", "--budget-s", "-1"], "budget_s is -1"),
+        (["--device", "cpu", "--max-sms", "8"], "max_sms is 8"),
+    ],
+)
+def test_what_cannot_be_tuned_is_refused(cli, tmp_path, flags, message):
+    process = run(cli, tmp_path / "cache", "tune", *flags, CUDA_VISIBLE_DEVICES="")
+    assert process.returncode != 0
+    assert message in process.stderr
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.slow
+def test_a_later_process_takes_the_winner_until_its_entry_is_damaged(cli, hopper, tmp_path):
+    (tuned,) = cells(run(cli, tmp_path, "tune", "--tokens", "24", *QUICKLY))
+    assert tuned["rejected"] == []
+    assert tuned["tuned_us"] <= tuned["untuned_us"]
+    assert tuned["tuned_us"] <= 1.01 * min(tuned["hopper_us"], tuned["cublaslt_us"])
+
+    same, other = routes(cli, tmp_path, "24,25")
+    assert (same["tuned"], same["backend"], other["tuned"]) == (True, tuned["backend"], False)
+
+    os.truncate(tuned["cache_file"], 100)
+    assert not routes(cli, tmp_path, "24")[0]["tuned"]
+
+
+@pytest.mark.slow
+def test_eight_processes_tune_into_one_empty_directory(cli, hopper, tmp_path):
+    environment = {"TILEPIPE_CACHE_DIR": str(tmp_path / "cache")}
+    command = [cli, "tune", *BLOCK, "--kernel", "hopper", "--budget-s", "0.1", "--tokens"]
+    for process in run_together([([*command, f"24,{own}"], environment) for own in range(1, 9)]):
+        assert process.returncode == 0, process.stdout
+    assert len(list((tmp_path / "cache").iterdir())) == 9
+
+
+@pytest.mark.slow
+def test_a_cache_that_cannot_be_written_is_only_a_warning(cli, hopper, tmp_path):
+    (tmp_path / "file").touch()
+    process = run(cli, tmp_path / "file" / "cache", "tune", "--kernel", "hopper", *QUICKLY)
+    assert cells(process)[0]["cache_file"] == ""
+    assert "not saved" in process.stderr

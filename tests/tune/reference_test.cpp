@@ -1,0 +1,91 @@
+#include "tune/reference.hpp"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "api/testbed.hpp"
+#include "core/number_format.hpp"
+#include "core/slice.hpp"
+
+namespace tilepipe {
+namespace {
+
+using testing::ElementsAre;
+
+std::vector<std::uint16_t> bf16(std::initializer_list<float> values) {
+  std::vector<std::uint16_t> bits;
+  for (const float value : values) bits.push_back(from_float(DType::kBFloat16, value));
+  return bits;
+}
+
+TEST(Reference, MatchesAWorkedExample) {
+  const auto x = bf16({1, 2});
+  const auto gate = bf16({1, 1, -1, -1});  // 3 and -3; with the bias 4 and -2; then 16 and 0.
+  const auto up = bf16({2, 0, 1, 0});      // Transposed: 4 and 0; with the bias 5 and 1.
+  const auto down = bf16({0.5, 9, -1, 9});
+  const auto ones = bf16({1});
+  const auto residual = bf16({100, 200});
+  const ConstVector bias{ones.data(), 2, 0};
+  const Chain chain{
+      .operation = "test",
+      .x = {x.data(), 1, 2},
+      .layer_storage = {Layer{ConstMatrix{up.data(), 2, 2}.transposed(),
+                              ConstMatrix{gate.data(), 2, 2}, bias, bias, Activation::kRelu2},
+                        Layer{.weight = {down.data(), 2, 2}, .bias = bias}},
+      .layer_count = 2,
+      .residual = ConstMatrix{residual.data(), 1, 2}};
+  EXPECT_THAT(reference(chain), ElementsAre(40 + 1 + 100, -80 + 1 + 200));
+}
+
+TEST(RelativeError, IsANormRatioThatNanFails) {
+  const std::vector<float> expected{3, 4};
+  EXPECT_DOUBLE_EQ(relative_error(std::vector<float>{3, 5}, expected), 0.2);
+  EXPECT_FALSE(relative_error(std::vector<float>{3, NAN}, expected) < 1);
+  EXPECT_FALSE(relative_error(std::vector<float>{3}, expected) < 1);
+  EXPECT_EQ(relative_error(std::vector<float>{0}, std::vector<float>{0}), 0);
+}
+
+TEST(RandomBlock, HasTheShapeAskedForAndResultsNearOne) {
+  BlockSpec spec{.shape = mlp_shape(50, 99, 136, Activation::kIdentity, true)};
+  for (const bool transposed : {false, true}) {
+    for (const bool merged : {false, true}) {
+      spec.shape.layer_storage[0].transposed = transposed;
+      spec.merged_gate = merged;
+      const RandomBlock block(Device::cpu(), spec);
+      const Chain chain = block.chain(0, 50);
+      const Layer& first = chain.layers().front();
+      EXPECT_EQ(shape_of(chain), spec.shape);
+      EXPECT_EQ(merge_rows(*first.gate, first.weight).has_value(), merged);
+      const std::vector<float> y = reference(chain);
+      EXPECT_NEAR(std::inner_product(y.begin(), y.end(), y.begin(), 0.0) / (50 * 99), 1, 0.2);
+    }
+  }
+}
+
+/// These run on the GPU where there is one.
+class CheckedRun : public testing::TestWithParam<Activation> {};
+
+TEST_P(CheckedRun, PassesOnlyIfEveryRowWasComputed) {
+  const BlockSpec spec{
+      .shape = mlp_shape(300, 72, 200, GetParam(), true), .biased = true, .residual = true};
+  RandomBlock block(default_device(), spec);
+  const Timer timer(default_device());
+  Testbed all_rows(block, timer, 300);
+  Testbed all_but_one(block, timer, 299);
+  const double error = all_rows.error_of(all_rows.record({}));
+  EXPECT_GT(error, 1e-4);
+  EXPECT_LT(error, error_limit(spec.shape));
+  EXPECT_TRUE(std::isnan(all_rows.error_of(all_but_one.record({}))));
+}
+
+INSTANTIATE_TEST_SUITE_P(, CheckedRun,
+                         testing::Values(Activation::kIdentity, Activation::kRelu,
+                                         Activation::kRelu2, Activation::kGelu,
+                                         Activation::kGeluTanh, Activation::kSilu),
+                         [](const auto& test) { return std::string(name(test.param)); });
+
+}  // namespace
+}  // namespace tilepipe
