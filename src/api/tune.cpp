@@ -48,8 +48,10 @@ void refuse_unless_tunable(const ChainShape& shape, const Execution& execution, 
 
 Candidates candidates_for(const ChainShape& shape, const gpu::Properties& card, Kernel kernel) {
   Candidates candidates{.cublaslt = kernel != Kernel::kHopper, .layer_count = shape.layer_count};
-  if (card.compute_capability == kHopper && kernel != Kernel::kCublasLt) {
-    candidates.plans = candidate_plans(shape, machine_for(card.name, card.sms), kPlanCandidates);
+  if (card.compute_capability == kHopper) {
+    // The winner also serves calls that leave the kernel open, so the untuned plan always races.
+    const int count = kernel == Kernel::kCublasLt ? 1 : kPlanCandidates;
+    candidates.plans = candidate_plans(shape, machine_for(card.name, card.sms), count);
   }
   return candidates;
 }

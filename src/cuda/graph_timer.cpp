@@ -69,7 +69,7 @@ class GraphTimer {
     const CurrentDevice current(ordinal_);
     const int replays = std::max(1, static_cast<int>(duration_us / graph.replay_us));
     // This keeps the GPU busy while the timed replays are queued.
-    if (graph.replay_us < kLongGraphUs) launch(graph);
+    if (duration_us > 0 && graph.replay_us < kLongGraphUs) launch(graph);
     return replay_us(graph, replays) / graph.calls - spacer_us_;
   }
 

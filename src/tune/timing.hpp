@@ -18,8 +18,8 @@ class GraphTimer;
 /// Submits one call that reads the given weight set. On the CPU the stream is null.
 using TimedCall = std::function<void(CUstream_st* stream, int weight_set)>;
 
-/// Repeats recorded calls for about `duration_us`, each at least once and the last weight set's
-/// last. It waits for them, and returns the microseconds that one call took.
+/// Replays the recorded calls in order for about `duration_us`, or just once for zero. It waits for
+/// them, and returns the microseconds that one call took.
 using Recording = std::function<double(double duration_us)>;
 
 /// On a GPU, calls are replayed from a CUDA graph, so host time does not count. A tiny kernel
