@@ -159,6 +159,12 @@ TILEPIPE_HOST_DEVICE FlagRange input_flags(const Schedule& schedule, const Task&
           first + smaller(ceil_div(k_end * kBlockK, source.tile_columns), source.column_tiles)};
 }
 
+/// How many K blocks of the task's input lie wholly in the tiles before `flag`.
+TILEPIPE_HOST_DEVICE int blocks_before_flag(const Schedule& schedule, const Task& work, int flag) {
+  const StageSchedule& source = schedule.stages[work.stage - 1];
+  return (flag - tile_flag(source, work.row_tile, 0)) * source.tile_columns / kBlockK;
+}
+
 /// The pieces whose sums the task adds to its own.
 TILEPIPE_HOST_DEVICE FlagRange addend_flags(const Schedule& schedule, const Task& work) {
   if (!work.is_finisher || !work.has_tile) return {0, 0};

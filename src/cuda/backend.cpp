@@ -1,0 +1,151 @@
+#include "cuda/backend.hpp"
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "core/refuse.hpp"
+#include "cuda/chain_parameters.hpp"
+#include "cuda/gpu.hpp"
+#include "cuda/runtime.hpp"
+#include "cuda/signal_pool.hpp"
+#include "kernels/copy.hpp"
+
+namespace tilepipe::gpu {
+namespace {
+
+using kernels::ChainVariant;
+
+/// What the library keeps for one GPU.
+class GpuState {
+ public:
+  SignalPool signals;
+
+  /// The GPU must be current.
+  MissedDeadline* deadline_record() {
+    std::call_once(has_record_, [&] {
+      const RelaxedCapture relaxed;
+      void* memory = nullptr;
+      require(cudaHostAlloc(&memory, sizeof(MissedDeadline),
+                            cudaHostAllocMapped | cudaHostAllocPortable),
+              "allocating the deadline record");
+      record_ = new (memory) MissedDeadline{};
+    });
+    return record_;
+  }
+
+  /// Null until the GPU's first launch.
+  [[nodiscard]] MissedDeadline* used_record() const { return record_; }
+
+  /// Loads the kernel on its first use. The GPU must be current.
+  const void* kernel(DType dtype, ChainVariant variant) {
+    const void* function = dtype == DType::kBFloat16 ? kernels::bf16_chain_kernel(variant)
+                                                     : kernels::fp16_chain_kernel(variant);
+    std::call_once(is_loaded_[static_cast<int>(dtype)][static_cast<int>(variant)], [&] {
+      const RelaxedCapture relaxed;
+      require(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   kernels::kChainSharedBytes),
+              "loading the chain kernel");
+    });
+    return function;
+  }
+
+ private:
+  std::once_flag has_record_;
+  std::atomic<MissedDeadline*> record_ = nullptr;
+  std::array<std::array<std::once_flag, 3>, 2> is_loaded_;
+};
+
+GpuState& state_of(int ordinal) {
+  static auto* const states = new GpuState[count()];  // Never destroyed; see SignalPool.
+  return states[ordinal];
+}
+
+ChainVariant variant_for(const LaunchRequest& request) {
+  if (request.probe) return ChainVariant::kInstrumented;
+  return request.schedule.stage_count <= kernels::kShortChain ? ChainVariant::kShort
+                                                              : ChainVariant::kLong;
+}
+
+TicketRules ticket_rules(const LaunchRequest& request) {
+  const Schedule& schedule = request.schedule;
+  const Options& options = request.execution.options;
+  const int all_sms = properties(request.execution.device.gpu).sms;
+  const int sms = smaller(all_sms, options.max_sms.value_or(all_sms));
+  // A block for each tile would take every SM, so a limit makes the blocks persistent.
+  const bool must_persist = options.scheduler == Scheduler::kSingleTile && sms < all_sms;
+  return make_ticket_rules(must_persist ? Scheduler::kDynamic : options.scheduler,
+                           std::max(1, request.workers.value_or(sms) / schedule.cluster_size),
+                           schedule.ticket_count, schedule.flag_count);
+}
+
+}  // namespace
+
+void copy(const Copy& copy, CUstream_st* stream) {
+  require(kernels::launch_copy(copy, stream), "copying an operand");
+}
+
+void launch(const LaunchRequest& request) {
+  const Execution& execution = request.execution;
+  const int cluster_size = request.schedule.cluster_size;
+  GpuState& state = state_of(execution.device.gpu);
+  const void* kernel = state.kernel(request.bound.chain.dtype, variant_for(request));
+
+  kernels::ChainParameters parameters{};
+  parameters.rules = ticket_rules(request);
+  parameters.timeout_ns = timeout_ns(execution.options.timeout_s);
+  parameters.missed_deadline = state.deadline_record();
+  parameters.signals = state.signals.slot_for(execution.stream, request.schedule.flag_count);
+  // The short kernel's maps are the start of these, and the launch copies only what it takes.
+  kernels::TensorMaps<kMaxLayers> maps{};
+  describe_operands(request, parameters, maps);
+  if (request.epoch) {
+    require(kernels::launch_set_epoch(parameters.signals, *request.epoch, execution.stream),
+            "setting the epoch");
+  }
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  if (parameters.rules.scheduler == Scheduler::kStatic) {
+    attributes[0].id = cudaLaunchAttributeCooperative;
+    attributes[0].val.cooperative = 1;
+  } else {
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  }
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+  cudaLaunchConfig_t config{dim3(parameters.rules.workers * cluster_size),
+                            dim3(kernels::kChainThreads),
+                            kernels::kChainSharedBytes,
+                            execution.stream,
+                            attributes.data(),
+                            cluster_size == 1 ? 1U : 2U};
+  std::array<void*, 2> arguments{&parameters, &maps};
+  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments.data());
+  if (status == cudaErrorCooperativeLaunchTooLarge) {
+    cudaGetLastError();
+    refuse(request.bound.chain.operation,
+           "scheduler is 'static', which needs its {} blocks resident at once, but this stream has "
+           "fewer SMs; set max_sms, or use 'dynamic'",
+           config.gridDim.x);
+  }
+  require(status, "launching the chain kernel");
+}
+
+std::optional<std::string> take_missed_deadline() {
+  static std::mutex mutex;
+  std::optional<std::string> first;
+  for (int ordinal = 0; ordinal < count(); ++ordinal) {
+    MissedDeadline* record = state_of(ordinal).used_record();
+    if (record == nullptr) continue;
+    const CurrentDevice current(ordinal);
+    require(cudaDeviceSynchronize(), "waiting for the GPU");
+    const std::scoped_lock lock(mutex);
+    auto report = take_report(*record);
+    if (!first) first = std::move(report);
+  }
+  return first;
+}
+
+}  // namespace tilepipe::gpu

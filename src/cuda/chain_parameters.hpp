@@ -1,0 +1,13 @@
+// Turns a launch request into the chain kernel's parameters.
+#pragma once
+
+#include "kernels/chain/parameters.hpp"
+#include "plan/launch_request.hpp"
+
+namespace tilepipe::gpu {
+
+/// Fills in all that follows from the request alone: not the signals, tickets or deadline record.
+void describe_operands(const LaunchRequest& request, kernels::ChainParameters& parameters,
+                       kernels::TensorMaps<kMaxLayers>& maps);
+
+}  // namespace tilepipe::gpu

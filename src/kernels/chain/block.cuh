@@ -1,0 +1,143 @@
+// One thread block's shared memory, and the context that all of its roles share.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/chain/parameters.hpp"
+#include "kernels/ptx/barrier.cuh"
+
+namespace tilepipe::kernels {
+
+inline constexpr int kMathWarps = 8;
+inline constexpr int kLoaders = 2;
+inline constexpr int kRingSlots = 16;
+inline constexpr int kMailSlots = 4;
+inline constexpr int kChunkBuffers = 2;
+inline constexpr int kChunkBytes = kTileRows * kChunkColumns * kElementBytes;
+
+/// A task as the scheduler posts it to the other roles.
+struct Assignment {
+  Task task;
+  int ticket;  ///< kNoTicket tells them to leave.
+  std::uint32_t epoch;
+};
+
+struct SharedStorage {
+  /// wgmma always reads 64 token rows, so with fewer it reads on into whatever follows them. Rows
+  /// are independent, and those are never stored.
+  alignas(1024) std::uint8_t ring[kRingBytes];
+  alignas(1024) std::uint8_t chunks[kChunkBuffers][kChunkBytes];
+  float bias[2][kMaxTileWidth];
+
+  ptx::Barrier slot_filled[kRingSlots];
+  ptx::Barrier slot_released[kRingSlots];
+  ptx::Barrier chunk_filled[kChunkBuffers];
+  ptx::Barrier chunk_released[kChunkBuffers];
+  ptx::Barrier mail_posted[kMailSlots];
+  ptx::Barrier mail_read[kMailSlots];
+  ptx::Barrier ticket_wanted;
+  ptx::Barrier ticket_received;
+
+  std::uint64_t received_ticket;
+  Assignment mail[kMailSlots];
+  std::uint32_t slot_starts[kLoaders][kRingSlots];
+  /// Set once an input has missed its deadline. From then on every tile is stored as NaN.
+  std::uint32_t poisoned;
+
+  /// Call from one whole warp.
+  __device__ __forceinline__ void init(int lane, int cluster_size) {
+    if (lane < kRingSlots) {
+      slot_filled[lane].init(kLoaders);
+      slot_released[lane].init(kMathWarps * cluster_size);
+    }
+    if (lane < kChunkBuffers) {
+      chunk_filled[lane].init(kMathWarps);
+      chunk_released[lane].init(1);
+    }
+    if (lane < kMailSlots) {
+      mail_posted[lane].init(1);
+      mail_read[lane].init(kMathWarps + kLoaders + 1);  // And the store warp.
+    }
+    if (lane == 0) {
+      ticket_wanted.init(cluster_size);
+      ticket_received.init(1);
+      poisoned = 0;
+    }
+  }
+};
+static_assert(sizeof(SharedStorage) <= kChainSharedBytes);
+
+struct Block {
+  const ChainParameters& parameters;
+  const CUtensorMap& gate_map;
+  const CUtensorMap& residual_map;
+  const StageMaps* maps;
+  SharedStorage& shared;
+  int rank;
+  int lane;
+  /// A constant in each kernel, so the others carry no trace of the probe.
+  bool instrumented;
+
+  [[nodiscard]] __device__ __forceinline__ const Schedule& schedule() const {
+    return parameters.schedule;
+  }
+  [[nodiscard]] __device__ __forceinline__ bool is_paired() const {
+    return schedule().cluster_size == 2;
+  }
+  [[nodiscard]] __device__ __forceinline__ const StageSchedule& stage(const Task& work) const {
+    return schedule().stages[work.stage];
+  }
+  [[nodiscard]] __device__ __forceinline__ const StageOperands& operands(const Task& work) const {
+    return parameters.stages[work.stage];
+  }
+  [[nodiscard]] __device__ __forceinline__ bool adds_residual(const Task& work) const {
+    return parameters.has_residual && work.is_finisher && work.stage + 1 == schedule().stage_count;
+  }
+
+  /// Where the tracer wants the ticket's times, or null.
+  [[nodiscard]] __device__ __forceinline__ TaskRecord* record(int ticket) const {
+    TaskRecord* records = instrumented ? parameters.probe.records : nullptr;
+    return records == nullptr ? nullptr : records + ticket * schedule().cluster_size + rank;
+  }
+  __device__ __forceinline__ void mark(int ticket, std::uint64_t TaskRecord::*time) const {
+    if (TaskRecord* target = record(ticket)) target->*time = now_ns();
+  }
+};
+
+/// A role's view of the scheduler's posts. Each role sees every assignment, in order.
+class Mailbox {
+ public:
+  __device__ __forceinline__ explicit Mailbox(SharedStorage& shared) : shared_(shared) {}
+
+  /// For a role that one thread plays.
+  __device__ __forceinline__ Assignment take() {
+    const Assignment assignment = peek();
+    shared_.mail_read[count_++ % kMailSlots].arrive();
+    return assignment;
+  }
+
+  __device__ __forceinline__ Assignment take_as_warp(int lane) {
+    Assignment assignment = peek();
+    Task& work = assignment.task;
+    for (int* field : {&assignment.ticket, &work.stage, &work.row_tile, &work.column_tile,
+                       &work.split, &work.k_begin, &work.k_end, &work.rows}) {
+      *field = ptx::uniform(*field);
+    }
+    work.pairing = static_cast<Pairing>(ptx::uniform(static_cast<int>(work.pairing)));
+    work.has_tile = ptx::uniform(work.has_tile);
+    work.is_finisher = ptx::uniform(work.is_finisher);
+    shared_.mail_read[count_++ % kMailSlots].arrive_as_warp(lane);
+    return assignment;
+  }
+
+ private:
+  __device__ __forceinline__ Assignment peek() {
+    shared_.mail_posted[count_ % kMailSlots].wait(count_ / kMailSlots);
+    return shared_.mail[count_ % kMailSlots];
+  }
+
+  SharedStorage& shared_;
+  std::uint32_t count_ = 0;
+};
+
+}  // namespace tilepipe::kernels

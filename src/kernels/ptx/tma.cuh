@@ -1,0 +1,101 @@
+// Bulk copies by the tensor memory accelerator, and the fences that order them with other accesses.
+#pragma once
+
+#include <cuda.h>
+#include <cuda/ptx>
+
+#include <cstdint>
+
+#include "kernels/ptx/barrier.cuh"
+
+namespace tilepipe::ptx {
+
+/// How long L2 should keep what a load brings in.
+__device__ __forceinline__ std::uint64_t cache_policy(bool evict_first) {
+  std::uint64_t first;
+  std::uint64_t normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
+/// A box of a two-dimensional tensor map, named by its first element.
+struct Box {
+  const CUtensorMap* map;
+  int inner;
+  int outer;
+};
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+/// Only a hint to L2, so it is safe before the data is final.
+__device__ __forceinline__ void prefetch_box(const Box& box, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(
+          box.map),
+      "r"(box.inner), "r"(box.outer), "l"(policy)
+      : "memory");
+}
+
+/// Elements out of range arrive as zeros, and count on the barrier like the others.
+__device__ __forceinline__ void load_box(std::uint32_t target, const Box& box, Barrier& barrier,
+                                         std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+      "l"(box.map), "r"(box.inner), "r"(box.outer), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+/// One read that lands in both blocks of a cluster of two, and counts on both barriers.
+__device__ __forceinline__ void load_box_for_pair(std::uint32_t target, const Box& box,
+                                                  Barrier& barrier, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(target),
+      "l"(box.map), "r"(box.inner), "r"(box.outer), "r"(barrier.address()), "h"(std::uint16_t{3}),
+      "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void load_bytes(std::uint32_t target, const void* source,
+                                           std::uint32_t bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+/// Starts a store as a group of its own. Elements out of range are dropped.
+__device__ __forceinline__ void store_box(const Box& box, std::uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(box.map),
+      "r"(box.inner), "r"(box.outer), "r"(source)
+      : "memory");
+  cuda::ptx::cp_async_bulk_commit_group();
+}
+
+/// This thread's stores have read their shared memory. They may not have reached global memory.
+__device__ __forceinline__ void wait_until_stores_have_read() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+}
+
+/// This thread's stores are complete, so a release can publish them.
+__device__ __forceinline__ void wait_until_stores_are_done() {
+  cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
+}
+
+/// Orders this thread's plain accesses to shared memory with bulk copies.
+__device__ __forceinline__ void fence_shared_for_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Orders plain accesses to global memory, such as a flag's, with bulk copies.
+__device__ __forceinline__ void fence_global_for_tma() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+}  // namespace tilepipe::ptx
