@@ -160,7 +160,9 @@ void require(cudaError_t status, std::string_view action) {
 }
 
 RelaxedCapture::RelaxedCapture() = default;
-RelaxedCapture::~RelaxedCapture() = default;
+RelaxedCapture::~RelaxedCapture() {
+  static_cast<void>(mode_);
+}
 
 }  // namespace gpu
 }  // namespace tilepipe
