@@ -4,9 +4,6 @@ include(GNUInstallDirs)
 
 set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/tilepipe)
 
-# A CUDA toolkit is rarely on the loader's own path.
-set_target_properties(tilepipe PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-
 install(TARGETS tilepipe EXPORT tilepipe)
 install(DIRECTORY include/tilepipe TYPE INCLUDE)
 # The library has no public dependency, so its exported target is the whole package file.
@@ -14,3 +11,12 @@ install(EXPORT tilepipe NAMESPACE tilepipe:: FILE tilepipeConfig.cmake
         DESTINATION ${package_directory})
 write_basic_package_version_file(tilepipeConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/tilepipeConfigVersion.cmake DESTINATION ${package_directory})
+
+if(TILEPIPE_BUILD_TESTS)
+  add_test(
+    NAME Install.TheExampleBuildsAndRuns
+    COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
+            -DCXX=${CMAKE_CXX_COMPILER} -DGENERATOR=${CMAKE_GENERATOR} -P
+            ${PROJECT_SOURCE_DIR}/tests/install/install_test.cmake)
+  set_tests_properties(Install.TheExampleBuildsAndRuns PROPERTIES TIMEOUT 300)
+endif()
