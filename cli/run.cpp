@@ -69,9 +69,9 @@ void refuse_clashing_files(const RunFlags& flags, const fs::path& folder) {
   for (const auto& destination : {flags.output, report}) {
     if (destination) refuse_to_overwrite_checkpoint(*destination, folder);
   }
-  for (const auto& array : {flags.input, flags.output}) {
-    if (report && array && fs::exists(fs::absolute(*array).parent_path()) &&
-        same_destination(*report, *array)) {
+  const bool has_input = flags.input && fs::exists(*flags.input);
+  for (const auto& array : {has_input ? flags.input : std::nullopt, flags.output}) {
+    if (report && array && same_destination(*report, *array)) {
       throw checkpoint::FileError(*report,
                                   "--json must not be the same file as --input or --output");
     }

@@ -11,7 +11,7 @@ namespace tilepipe::checkpoint {
 class FileError : public std::runtime_error {
  public:
   FileError(const std::filesystem::path& path, const std::string& cause)
-      : std::runtime_error(printable(path.string() + ": " + cause)) {}
+      : std::runtime_error(printable((path.empty() ? "''" : path.string()) + ": " + cause)) {}
 
  private:
   /// Messages quote files, whose bytes must not break the line or steer the terminal.

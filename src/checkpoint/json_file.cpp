@@ -17,7 +17,7 @@ namespace {
 constexpr std::uint64_t kLargestFile = 100'000'000;
 constexpr std::size_t kLongestQuote = 200;
 
-std::string shorten(std::string text) {
+std::string shorten(const std::string& text) {
   return text.size() <= kLongestQuote ? text : text.substr(0, kLongestQuote) + "...";
 }
 

@@ -33,6 +33,7 @@ bool is_open_descriptor(const fs::path& path) {
 
 /// Unlike fs::canonical, this also follows a link to a file that does not exist yet.
 fs::path follow_links(const fs::path& path) {
+  if (path.empty()) throw FileError(path, "cannot write: the path is empty");
   fs::path target = fs::absolute(path == "-" ? "/dev/stdout" : path);
   for (int links = 0; links < kMostLinks; ++links) {
     std::error_code error;
@@ -45,7 +46,10 @@ fs::path follow_links(const fs::path& path) {
   throw FileError(path, "cannot write: its symbolic links form a loop");
 }
 
+/// /dev/null never counts, since writers cannot spoil it for one another.
 bool same_file(const struct stat& first, const struct stat& second) {
+  struct stat null = {};
+  if (stat("/dev/null", &null) == 0 && first.st_rdev == null.st_rdev) return false;
   return first.st_dev == second.st_dev && first.st_ino == second.st_ino;
 }
 
@@ -70,7 +74,6 @@ void write_all(const Descriptor& file, OutputFile::Pieces pieces, const fs::path
 }  // namespace
 
 OutputFile::OutputFile(fs::path path) : path_(std::move(path)) {
-  if (path_.empty()) throw FileError("''", "cannot write: the path is empty");
   target_ = follow_links(path_);
   standard_output_ = path_ == "-" || leads_to_standard_output(target_);
   struct stat old = {};

@@ -299,6 +299,7 @@ def test_files_that_would_destroy_one_another(cli, refused, model, model_and_inp
     assert "same file" in refused("--json", tmp_path / "y.npy")
     assert "same file" in refused("--json", tmp_path / "x.npy")
     assert "same file" in refusal(cli, *model_and_input, "--output", "-", "--json", "/dev/stdout")
+    succeed(cli, *model_and_input, "--output", "/dev/null", "--json", "/dev/null")
     assert "part of the checkpoint" in refused("--json", model.config_file)
     (tmp_path / "link").symlink_to(model.shards[1])
     assert "part of the checkpoint" in refusal(cli, *model_and_input, "--output", tmp_path / "link")
