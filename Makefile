@@ -12,7 +12,7 @@ CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
 
 PYTHON := $(abspath $(VENV))/bin/python
-CONFIGURE = cmake -S . -B $(BUILD) -G Ninja $(CMAKE_FLAGS)
+CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DTILEPIPE_LINK_FMT=ON $(CMAKE_FLAGS)
 EVERYTHING := -DTILEPIPE_BUILD_TESTS=ON -DTILEPIPE_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON)
 PIP_INSTALL := $(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile
 JOBS := $(shell nproc)

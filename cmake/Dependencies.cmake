@@ -1,5 +1,5 @@
-# Each dependency comes from the system if it is there, and is downloaded otherwise. All are used
-# header-only, so the installed library depends on none of them.
+# Each dependency comes from the system if it is there, and is downloaded otherwise. By default all
+# are used header-only, so the installed library depends on none of them.
 include(FetchContent)
 if(POLICY CMP0135)
   cmake_policy(SET CMP0135 NEW)
@@ -42,6 +42,12 @@ if(TILEPIPE_BUILD_CLI)
     URL https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.1.2.tar.gz)
 endif()
 
-target_link_libraries(
-  tilepipe_settings INTERFACE Threads::Threads Eigen3::Eigen fmt::fmt-header-only
-                              nlohmann_json::nlohmann_json)
+# Header-only fmt is compiled again in every file that uses it, which doubles the build's time.
+option(TILEPIPE_LINK_FMT "Link the system's fmt: quicker to build, but needed at run time" OFF)
+if(TILEPIPE_LINK_FMT AND TARGET fmt::fmt)
+  target_link_libraries(tilepipe_settings INTERFACE fmt::fmt)
+else()
+  target_link_libraries(tilepipe_settings INTERFACE fmt::fmt-header-only)
+endif()
+target_link_libraries(tilepipe_settings INTERFACE Threads::Threads Eigen3::Eigen
+                                                  nlohmann_json::nlohmann_json)
