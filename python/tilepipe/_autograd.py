@@ -26,5 +26,5 @@ class _ForwardOnly(torch.autograd.Function):
 def forbid_backward(result: Tensor, call: _core.Call) -> Tensor:
     """Ties `result` to the call's operands by a node whose backward raises."""
     inputs = [tensor for tensor in call.differentiable if tensor is not result]
-    tied: Tensor = _ForwardOnly.apply(result, call.operation, *inputs)  # type: ignore[no-untyped-call]
+    tied: Tensor = _ForwardOnly.apply(result, call.operation, *inputs)  # type: ignore[no-untyped-call, unused-ignore]
     return tied
