@@ -1,5 +1,6 @@
 # The extension, and an importable package in the build tree: PYTHONPATH=<build>/python.
-if(CMAKE_VERSION VERSION_GREATER_EQUAL 3.26)
+# scikit-build-core brings a newer FindPython to older CMake versions.
+if(SKBUILD OR CMAKE_VERSION VERSION_GREATER_EQUAL 3.26)
   set(stable_abi_component Development.SABIModule)
 endif()
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
