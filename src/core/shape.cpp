@@ -1,6 +1,7 @@
 #include "core/shape.hpp"
 
 #include "core/staging.hpp"
+#include "core/view.hpp"
 
 namespace tilepipe {
 
@@ -17,9 +18,10 @@ std::size_t ChainShapeHash::operator()(const ChainShape& shape) const {
 ChainShape shape_of(const Chain& chain) {
   ChainShape shape{.tokens = chain.x.rows};
   for (const Layer& layer : chain.layers()) {
-    shape.layer_storage[shape.layer_count++] = {layer.weight.columns, layer.weight.rows,
-                                                layer.gate.has_value(), is_read_transposed(layer),
-                                                layer.activation};
+    shape.layer_storage[shape.layer_count++] = {
+        layer.weight.columns,   layer.weight.rows,
+        layer.gate.has_value(), is_read_transposed(layer),
+        layer.activation,       layer.gate && !is_one_stride_apart(*layer.gate, layer.weight)};
   }
   return shape;
 }

@@ -16,6 +16,8 @@ struct LayerShape {
   /// The kernel reads the weights as they lie in [in, out] order.
   bool transposed = false;
   Activation activation = Activation::kIdentity;
+  /// No single strided view covers both the gate and the other weight.
+  bool scattered_gate = false;
 
   [[nodiscard]] std::int64_t weight_rows() const { return gated ? 2 * outputs : outputs; }
   friend bool operator==(const LayerShape&, const LayerShape&) = default;

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <numeric>
 
 #include "core/chain.hpp"
 
 namespace tilepipe {
 namespace {
+
+constexpr std::int64_t kStrideLimit = (std::int64_t{1} << 40) / kElementBytes;
 
 std::int64_t first_element(const ConstMatrix& view) {
   return reinterpret_cast<std::intptr_t>(view.data) / kElementBytes;
@@ -68,10 +71,16 @@ bool overlaps_itself(const ConstMatrix& view) {
 
 bool has_aligned_rows(const ConstMatrix& view) {
   constexpr std::int64_t kAlignment = 16 / kElementBytes;
-  constexpr std::int64_t kStrideLimit = (std::int64_t{1} << 40) / kElementBytes;
+
   return view.column_stride == 1 && view.row_stride >= view.columns &&
          view.row_stride < kStrideLimit && view.row_stride % kAlignment == 0 &&
          first_element(view) % kAlignment == 0;
+}
+
+bool is_one_stride_apart(const ConstMatrix& a, const ConstMatrix& b) {
+  const std::int64_t distance = std::abs(first_element(a) - first_element(b));
+  return a.row_stride == b.row_stride && a.row_stride < kStrideLimit / 8 && distance > 0 &&
+         distance < kStrideLimit;
 }
 
 }  // namespace tilepipe

@@ -25,4 +25,7 @@ bool overlaps_itself(const ConstMatrix& view);
 /// Rows are contiguous, apart, and start at multiples of 16 bytes, as TMA and cuBLASLt need.
 bool has_aligned_rows(const ConstMatrix& view);
 
+/// The distance between the views, and that of eight of their rows, can serve TMA as strides.
+bool is_one_stride_apart(const ConstMatrix& a, const ConstMatrix& b);
+
 }  // namespace tilepipe

@@ -52,14 +52,15 @@ void widen(DType dtype, const ConstMatrix& view, const Window& window, float* ta
 
 Tile::Tile(const LaunchRequest& request)
     : request_(request),
-      inputs_(request.schedule.partial_rows * kSliceColumns),
+      inputs_(request.schedule.token_box_rows * kSliceColumns),
       weights_(kMaxTileWidth * kSliceColumns) {}
 
 void Tile::begin(const Task& work) {
   const StageSchedule& stage = request_.schedule.stages[work.stage];
   work_ = work;
-  first_column_ = work.column_tile * stage.tile_columns;
-  columns_ = std::min(stage.tile_columns, stage.outputs - first_column_);
+  first_column_ = work.column_tile * stage.tile_columns.value;
+  first_row_ = work.row_tile * request_.schedule.tile_tokens;
+  columns_ = std::min(stage.tile_columns.value, stage.outputs - first_column_);
   width_ = layer().gate ? 2 * columns_ : columns_;
   sums_.assign(static_cast<std::size_t>(work.rows) * width_, 0.0F);
 }
@@ -70,7 +71,7 @@ void Tile::multiply(int k_begin, int k_end) {
   const int first = k_begin * kBlockK;
   const int depth = std::min(k_end * kBlockK, static_cast<int>(input.columns)) - first;
 
-  widen(dtype, input, {work_.row_tile * kTileRows, first, work_.rows, depth}, inputs_.data());
+  widen(dtype, input, {first_row_, first, work_.rows, depth}, inputs_.data());
   const Window weight_window{first_column_, first, columns_, depth};
   if (const auto& gate = layer().gate) widen(dtype, *gate, weight_window, weights_.data());
   widen(dtype, layer().weight, weight_window,
@@ -107,7 +108,7 @@ void Tile::store_output() const {
   };
 
   for (std::int64_t in_row = 0; in_row < work_.rows; ++in_row) {
-    const std::int64_t row = std::int64_t{work_.row_tile} * kTileRows + in_row;
+    const std::int64_t row = first_row_ + in_row;
     const float* sums = sums_.data() + in_row * width_;
     for (int in_column = 0; in_column < columns_; ++in_column) {
       const std::int64_t column = first_column_ + in_column;

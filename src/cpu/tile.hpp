@@ -31,6 +31,7 @@ class Tile {
 
   const LaunchRequest& request_;
   Task work_ = {};
+  int first_row_ = 0;
   int first_column_ = 0;
   int columns_ = 0;
   int width_ = 0;

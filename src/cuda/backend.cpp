@@ -120,7 +120,7 @@ void launch(const LaunchRequest& request) {
                             kernels::kChainSharedBytes,
                             execution.stream,
                             attributes.data(),
-                            cluster_size == 1 ? 1U : 2U};
+                            attributes.size()};
   std::array<void*, 2> arguments{&parameters, &maps};
   const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments.data());
   if (status == cudaErrorCooperativeLaunchTooLarge) {

@@ -1,72 +1,112 @@
 #include "cuda/chain_parameters.hpp"
 
+#include <functional>
+
 #include "cuda/tensor_map.hpp"
 
 namespace tilepipe::gpu {
 namespace {
 
 using kernels::kChunkColumns;
+using kernels::WeightForm;
 
 kernels::Bias describe_bias(const std::optional<ConstVector>& bias) {
   if (!bias) return {nullptr, 0};
   return {static_cast<const std::uint16_t*>(bias->data), bias->stride};
 }
 
-int weight_boxes(const StagePlan& plan, const LayerShape& shape, int cluster_size) {
-  if (shape.transposed) return plan.tile_width / kBlockK;
-  const bool is_shared = cluster_size == 2 && plan.pairing == Pairing::kSharedWeights;
-  return shape.gated || is_shared ? 2 : 1;
-}
+/// Describes one stage of a launch.
+class StageDescriber {
+ public:
+  StageDescriber(const LaunchRequest& request, int index, kernels::ChainParameters& parameters,
+                 kernels::TensorMaps<kMaxLayers>& maps)
+      : bound_(request.bound),
+        schedule_(request.schedule),
+        stage_(schedule_.stages[index]),
+        layer_index_(schedule_.first_layer + index),
+        layer_(bound_.chain.layers()[layer_index_]),
+        parameters_(parameters),
+        operands_(parameters.stages[index]),
+        all_maps_(maps),
+        maps_(maps.stages[index]) {}
+
+  void describe() {
+    operands_.bias = describe_bias(layer_.bias);
+    operands_.block_bytes = (schedule_.token_box_rows + stage_.plan.tile_width) * kBlockRowBytes;
+    operands_.activation = layer_.activation;
+    operands_.gated = layer_.gate.has_value();
+    if (layer_.gate) parameters_.gate_bias = describe_bias(layer_.gate_bias);
+    maps_.input = make_tensor_map(bound_.input(layer_index_), schedule_.token_box_rows, kBlockK);
+    describe_weights();
+    describe_output();
+  }
+
+ private:
+  void describe_weights() {
+    const int rows = stage_.tile_columns.value;
+    if (layer_.gate && schedule_.is_swapped) {
+      const bool is_up_first = std::less<>()(layer_.weight.data, layer_.gate->data);
+      operands_.weight_form = WeightForm::kInterleaved;
+      parameters_.is_up_first = is_up_first;
+      maps_.weight = is_up_first ? make_interleaved_map(layer_.weight, *layer_.gate, rows)
+                                 : make_interleaved_map(*layer_.gate, layer_.weight, rows);
+      return;
+    }
+    const bool transposed = bound_.shape.layers()[layer_index_].transposed;
+    const auto map_of = [&](const ConstMatrix& weight) {
+      return transposed ? make_tensor_map(weight.transposed(), kBlockK, kBlockK)
+                        : make_tensor_map(weight, rows, kBlockK);
+    };
+    operands_.weight_form = layer_.gate ? WeightForm::kGateThenUp : WeightForm::kPlain;
+    if (transposed) operands_.weight_form = WeightForm::kTransposed;
+    maps_.weight = map_of(layer_.weight);
+    if (layer_.gate) all_maps_.gate = map_of(*layer_.gate);
+  }
+
+  void describe_output() {
+    const bool swapped = schedule_.is_swapped;
+    const int columns = stage_.tile_columns.value;
+    const int boxes = swapped ? columns / kChunkColumns : 1;
+    const int box_rows = swapped ? kTileRows / boxes : schedule_.token_box_rows;
+    const int extent = swapped ? schedule_.tile_tokens : columns;
+    const int step = swapped ? box_rows : kChunkColumns;
+    operands_.chunks = {ceil_div(extent, step), extent / step, swapped ? step : 0,
+                        swapped ? 0 : step,     boxes,         box_rows * kBlockRowBytes};
+
+    const Matrix& output = bound_.outputs[layer_index_];
+    if (extent >= step) maps_.output = make_tensor_map(output, box_rows, kChunkColumns);
+    if (const int tail = extent % step; tail != 0) {
+      maps_.output_tail = swapped ? make_tensor_map(output, tail, kChunkColumns)
+                                  : make_tensor_map(output, box_rows, tail);
+    }
+    const auto& residual = bound_.chain.residual;
+    if (residual && layer_index_ + 1 == bound_.chain.layer_count) {
+      parameters_.has_residual = true;
+      all_maps_.residual = make_tensor_map(*residual, box_rows, kChunkColumns);
+    }
+  }
+
+  const BoundChain& bound_;
+  const Schedule& schedule_;
+  const StageSchedule& stage_;
+  int layer_index_;
+  const Layer& layer_;
+  kernels::ChainParameters& parameters_;
+  kernels::StageOperands& operands_;
+  kernels::TensorMaps<kMaxLayers>& all_maps_;
+  kernels::StageMaps& maps_;
+};
 
 }  // namespace
 
 void describe_operands(const LaunchRequest& request, kernels::ChainParameters& parameters,
                        kernels::TensorMaps<kMaxLayers>& maps) {
-  const BoundChain& bound = request.bound;
-  const Schedule& schedule = request.schedule;
-  const int token_rows = token_box_rows(schedule.tokens);
-  parameters.schedule = schedule;
-  parameters.partials = bound.partials;
-  parameters.token_rows = token_rows;
+  parameters.schedule = request.schedule;
+  parameters.partials = request.bound.partials;
   parameters.probe = request.probe.value_or(Probe{});
-  if (const auto& residual = bound.chain.residual; residual && request.ends_chain()) {
-    parameters.has_residual = true;
-    maps.residual = make_tensor_map(*residual, token_rows, kChunkColumns);
-  }
-
-  for (int index = 0; index < schedule.stage_count; ++index) {
-    const int layer_index = schedule.first_layer + index;
-    const Layer& layer = bound.chain.layers()[layer_index];
-    const LayerShape& shape = bound.shape.layers()[layer_index];
-    const StageSchedule& stage = schedule.stages[index];
-    const int boxes = weight_boxes(stage.plan, shape, schedule.cluster_size);
-    const int box_rows = stage.plan.tile_width / boxes;
-    parameters.stages[index] = {describe_bias(layer.bias),
-                                block_bytes(stage.plan, schedule.tokens),
-                                boxes,
-                                box_rows,
-                                layer.activation,
-                                shape.gated,
-                                shape.transposed};
-
-    const auto weight_map = [&](const ConstMatrix& weight) {
-      return make_tensor_map(shape.transposed ? weight.transposed() : weight, box_rows, kBlockK);
-    };
-    kernels::StageMaps& stage_maps = maps.stages[index];
-    stage_maps.input =
-        make_tensor_map(bound.input(layer_index), smaller(token_rows, kWarpgroupRows), kBlockK);
-    stage_maps.weight = weight_map(layer.weight);
-    if (layer.gate) {
-      maps.gate = weight_map(*layer.gate);
-      parameters.gate_bias = describe_bias(layer.gate_bias);
-    }
-    const Matrix& output = bound.outputs[layer_index];
-    if (stage.tile_columns >= kChunkColumns) {
-      stage_maps.output = make_tensor_map(output, token_rows, kChunkColumns);
-    }
-    if (const int tail = stage.tile_columns % kChunkColumns; tail != 0) {
-      stage_maps.output_tail = make_tensor_map(output, token_rows, tail);
-    }
+  parameters.probe.delay_ns = getenv("TP_PF") ? atoi(getenv("TP_PF")) * 1024 : 48 * 1024;
+  for (int index = 0; index < request.schedule.stage_count; ++index) {
+    StageDescriber(request, index, parameters, maps).describe();
   }
 }
 

@@ -22,21 +22,23 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-}  // namespace
-
-CUtensorMap make_tensor_map(const ConstMatrix& matrix, int box_rows, int box_columns) {
-  static const auto encode = find_encoder();
-  const std::array sizes{static_cast<cuuint64_t>(matrix.columns),
-                         static_cast<cuuint64_t>(matrix.rows)};
-  const auto row_bytes = static_cast<cuuint64_t>(matrix.row_stride * kElementBytes);
-  const std::array box{static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows)};
-  const std::array<cuuint32_t, 2> steps{1, 1};
+/// Dimensions are listed innermost first, and the first one's stride is implied.
+template <std::size_t kRank>
+CUtensorMap encode(const ConstMatrix& matrix, const std::array<std::int64_t, kRank>& sizes,
+                   const std::array<std::int64_t, kRank - 1>& stride_bytes,
+                   const std::array<int, kRank>& box) {
+  static const auto encoder = find_encoder();
+  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(matrix.data),
-             sizes.data(), &row_bytes, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box_columns == kBlockK ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encoder(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(matrix.data),
+      reinterpret_cast<const cuuint64_t*>(sizes.data()),
+      reinterpret_cast<const cuuint64_t*>(stride_bytes.data()),
+      reinterpret_cast<const cuuint32_t*>(box.data()), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      box[0] == kBlockK ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+      getenv("TP_PROMO") ? (CUtensorMapL2promotion)atoi(getenv("TP_PROMO"))
+                         : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError(fmt::format(
         "tilepipe: the driver refused a tensor map for [{}, {}] with row stride {} at {} (error "
@@ -44,6 +46,22 @@ CUtensorMap make_tensor_map(const ConstMatrix& matrix, int box_rows, int box_col
         matrix.rows, matrix.columns, matrix.row_stride, matrix.data, static_cast<int>(status)));
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(const ConstMatrix& matrix, int box_rows, int box_columns) {
+  return encode<2>(matrix, {matrix.columns, matrix.rows}, {matrix.row_stride * kElementBytes},
+                   {box_columns, box_rows});
+}
+
+CUtensorMap make_interleaved_map(const ConstMatrix& lower, const ConstMatrix& higher,
+                                 int box_rows) {
+  const std::int64_t row_bytes = lower.row_stride * kElementBytes;
+  const std::int64_t distance =
+      reinterpret_cast<std::intptr_t>(higher.data) - reinterpret_cast<std::intptr_t>(lower.data);
+  return encode<4>(lower, {lower.columns, 8, 2, lower.rows / 8},
+                   {row_bytes, distance, 8 * row_bytes}, {kBlockK, 8, 2, box_rows / 8});
 }
 
 }  // namespace tilepipe::gpu

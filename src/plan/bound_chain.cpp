@@ -5,7 +5,7 @@ namespace tilepipe {
 BoundChain bind_workspace(const Chain& chain, Arena& arena) {
   BoundChain bound{chain, shape_of(chain), {}, nullptr};
   const std::int64_t tokens = bound.shape.tokens;
-  const std::int64_t padded_tokens = round_up(tokens, tokens > kTileRows ? kTileRows : kWarpRows);
+  const std::int64_t padded_tokens = 2 * round_up(tokens, kTokenWidthStep);  // In any tiling.
   std::int64_t partial_floats = 0;
   for (int index = 0; index < chain.layer_count; ++index) {
     const LayerShape& layer = bound.shape.layers()[index];

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <bit>
+
 #include "plan/schedule.hpp"
 
 namespace tilepipe {
@@ -10,12 +12,21 @@ namespace {
 // Leaves room in a 32-bit ticket for the draws that find no work.
 constexpr std::int64_t kMaxTasks = std::int64_t{1} << 30;
 
-std::int64_t tile_count(const StagePlan& stage, const LayerShape& layer, std::int64_t tokens) {
-  return ceil_div(tokens, kTileRows) * ceil_div(layer.outputs, tile_columns(stage, layer));
+std::int64_t tile_count(const Plan& plan, const StagePlan& stage, const LayerShape& layer,
+                        std::int64_t tokens) {
+  return ceil_div(tokens, plan.tile_tokens()) * ceil_div(layer.outputs, tile_columns(stage, layer));
 }
 
-std::optional<std::string> find_stage_flaw(const StagePlan& stage, const LayerShape& layer,
-                                           std::int64_t tokens, int cluster_size) {
+std::optional<std::string> find_stage_flaw(const Plan& plan, const StagePlan& stage,
+                                           const LayerShape& layer, std::int64_t tokens) {
+  if (plan.is_swapped() && !can_swap(layer)) {
+    return "token_width is set, but needs weights in [out, in] order, and a gate that has a "
+           "multiple of 8 rows and the other weight's stride";
+  }
+  if (plan.is_swapped() && stage.tile_width != kTileRows) {
+    return fmt::format("tile_width is {}, but must be {} when token_width is set", stage.tile_width,
+                       kTileRows);
+  }
   const int step = tile_width_step(layer);
   if (stage.tile_width < step || stage.tile_width > kMaxTileWidth || stage.tile_width % step != 0) {
     return fmt::format("tile_width is {}, but must be a multiple of {} up to {}", stage.tile_width,
@@ -31,25 +42,29 @@ std::optional<std::string> find_stage_flaw(const StagePlan& stage, const LayerSh
   }
   // The math warps hold one slot while they wait for the next, and the ring's end may waste one.
   if (stage.slot_depth < 1 || stage.slot_depth > kMaxSlotDepth ||
-      stage.slot_depth * block_bytes(stage, tokens) > kRingBytes / 3) {
-    return fmt::format("slot_depth is {}, but must be 1 to {} and let three slots fit the ring",
-                       stage.slot_depth, kMaxSlotDepth);
+      !std::has_single_bit(static_cast<unsigned>(stage.slot_depth)) ||
+      stage.slot_depth * block_bytes(plan, stage, tokens) > kRingBytes / 3) {
+    return fmt::format(
+        "slot_depth is {}, but must be a power of two up to {} and let three slots fit the ring",
+        stage.slot_depth, kMaxSlotDepth);
   }
-  if (stage.group_rows < 1 || stage.group_rows % cluster_size != 0) {
+  if (stage.group_rows < 1 || stage.group_rows % plan.cluster_size != 0) {
     return fmt::format("group_rows is {}, but must be a positive multiple of the cluster size",
                        stage.group_rows);
   }
-  if (stage.prefetch_blocks < 0) {
-    return fmt::format("prefetch_blocks is {}, but must not be negative", stage.prefetch_blocks);
+  if (stage.window_kib < 1 || stage.window_kib > kRingBytes / 1024) {
+    return fmt::format("window_kib is {}, but must be 1 to {}", stage.window_kib,
+                       kRingBytes / 1024);
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-std::int64_t partial_bytes(const StagePlan& stage, const LayerShape& layer, std::int64_t tokens) {
-  return tile_count(stage, layer, tokens) * (stage.splits - 1) * stage.tile_width *
-         round_up(smaller(tokens, kTileRows), kWarpRows) * std::int64_t{sizeof(float)};
+std::int64_t partial_bytes(const Plan& plan, const StagePlan& stage, const LayerShape& layer,
+                           std::int64_t tokens) {
+  return tile_count(plan, stage, layer, tokens) * (stage.splits - 1) * product_width(plan, stage) *
+         partial_rows(plan, tokens) * std::int64_t{sizeof(float)};
 }
 
 std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape) {
@@ -60,17 +75,23 @@ std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape) 
   if (plan.cluster_size != 1 && plan.cluster_size != 2) {
     return fmt::format("cluster_size is {}, but must be 1 or 2", plan.cluster_size);
   }
+  if (plan.token_width < 0 || plan.token_width % kTokenWidthStep != 0 ||
+      plan.token_width > smaller(round_up(shape.tokens, kTokenWidthStep), kMaxTileWidth)) {
+    return fmt::format(
+        "token_width is {}, but must be a multiple of {} up to {} that {} tokens fill",
+        plan.token_width, kTokenWidthStep, kMaxTileWidth, shape.tokens);
+  }
   std::int64_t tasks = 0;
   std::int64_t partials = 0;
   for (int index = 0; index < plan.stage_count; ++index) {
     const StagePlan& stage = plan.stages[index];
     const LayerShape& layer = shape.layers()[index];
-    if (auto flaw = find_stage_flaw(stage, layer, shape.tokens, plan.cluster_size)) {
+    if (auto flaw = find_stage_flaw(plan, stage, layer, shape.tokens)) {
       return fmt::format("in stage {}, {}", index, *flaw);
     }
-    tasks += tile_count(stage, layer, shape.tokens) * stage.splits;
+    tasks += tile_count(plan, stage, layer, shape.tokens) * stage.splits;
     if (tasks > kMaxTasks) return fmt::format("the plan has over {} tasks", kMaxTasks);
-    partials += partial_bytes(stage, layer, shape.tokens);
+    partials += partial_bytes(plan, stage, layer, shape.tokens);
   }
   if (partials > kMaxPartialBytes) {
     return fmt::format("the split sums take {} bytes, but may take {}", partials, kMaxPartialBytes);
@@ -79,10 +100,10 @@ std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape) 
 }
 
 std::string describe(const Plan& plan) {
-  std::string text = plan.cluster_size == 2 ? "pairs: " : "";
+  std::string text;
   for (int index = 0; index < plan.stage_count; ++index) {
     const StagePlan& stage = plan.stages[index];
-    text += fmt::format("{}{}", index == 0 ? "" : " | ", stage.tile_width);
+    text += fmt::format("{}{}x{}", index == 0 ? "" : " | ", plan.tile_tokens(), stage.tile_width);
     if (plan.cluster_size == 2) text += stage.pairing == Pairing::kSharedWeights ? "w" : "t";
     if (stage.splits > 1) text += fmt::format("/{}", stage.splits);
   }

@@ -11,13 +11,15 @@
 
 namespace tilepipe {
 
-/// Tokens in a tile: two warpgroups of 64.
+/// One side of a tile is two warpgroups of 64 rows, which are tokens unless the plan is swapped.
+/// The other side, its width, is free.
 inline constexpr int kTileRows = 128;
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kWarpRows = 16;
 /// The step along K: one 128-byte swizzled row.
 inline constexpr int kBlockK = 64;
 inline constexpr int kTileWidthStep = 16;
+inline constexpr int kTokenWidthStep = 8;
 inline constexpr int kMaxTileWidth = 256;
 inline constexpr int kMaxSplits = 8;
 inline constexpr int kMaxSlotDepth = 8;
@@ -46,8 +48,9 @@ struct StagePlan {
   Pairing pairing = Pairing::kSharedWeights;
   /// Marks weights evict-first in L2.
   bool stream_weights = false;
-  /// K blocks by which an L2 prefetch of the weights runs ahead of their load.
-  int prefetch_blocks = 0;
+  /// The KiB of the ring for which weights may be on their way. More than DRAM's latency calls for
+  /// only lengthens the queues in which stores, signals and inputs wait too.
+  int window_kib = kRingBytes / 1024;
 
   friend bool operator==(const StagePlan&, const StagePlan&) = default;
 };
@@ -56,6 +59,12 @@ struct Plan {
   int cluster_size = 1;
   int stage_count = 0;
   std::array<StagePlan, kMaxLayers> stages = {};
+  /// Zero, or the tokens in a tile of a swapped plan: one whose tiles have kTileRows weight rows
+  /// and take their width from the tokens, so that they fit any count.
+  int token_width = 0;
+
+  [[nodiscard]] bool is_swapped() const { return token_width != 0; }
+  [[nodiscard]] int tile_tokens() const { return is_swapped() ? token_width : kTileRows; }
 
   friend bool operator==(const Plan&, const Plan&) = default;
 };
@@ -70,23 +79,43 @@ inline int tile_width_step(const LayerShape& layer) {
   return layer.gated ? 2 * kBlockK : kBlockK;  // Transposed weights arrive in swizzled squares.
 }
 
+/// Whether the layer can run in a swapped plan. There a gate's rows alternate with the other
+/// weight's, eight at a time, so that one thread holds both sums of a column.
+inline bool can_swap(const LayerShape& layer) {
+  return !layer.transposed && (!layer.gated || (layer.outputs % 8 == 0 && !layer.scattered_gate));
+}
+
 /// The rows of shared memory that a tile's tokens take.
-inline int token_box_rows(std::int64_t tokens) {
-  return tokens > kWarpgroupRows ? kTileRows : round_up(static_cast<int>(tokens), 8);
+inline int token_box_rows(const Plan& plan, std::int64_t tokens) {
+  return plan.is_swapped() ? plan.token_width
+                           : static_cast<int>(round_up(smaller(tokens, kTileRows), 8));
 }
 
 /// The shared memory that one K block of both operands takes.
-inline int block_bytes(const StagePlan& stage, std::int64_t tokens) {
-  return (token_box_rows(tokens) + stage.tile_width) * kBlockRowBytes;
+inline int block_bytes(const Plan& plan, const StagePlan& stage, std::int64_t tokens) {
+  return (token_box_rows(plan, tokens) + stage.tile_width) * kBlockRowBytes;
+}
+
+/// The rows that a tile's split sums have room for: those of every warp with work.
+inline int partial_rows(const Plan& plan, std::int64_t tokens) {
+  return plan.is_swapped() ? kTileRows
+                           : static_cast<int>(round_up(smaller(tokens, kTileRows), kWarpRows));
+}
+
+/// The width that the matrix instruction runs at.
+inline int product_width(const Plan& plan, const StagePlan& stage) {
+  return plan.is_swapped() ? plan.token_width : stage.tile_width;
 }
 
 /// The workspace that the stage's split sums take.
-std::int64_t partial_bytes(const StagePlan& stage, const LayerShape& layer, std::int64_t tokens);
+std::int64_t partial_bytes(const Plan& plan, const StagePlan& stage, const LayerShape& layer,
+                           std::int64_t tokens);
 
 /// Why the plan cannot run this shape, or nothing if it can.
 std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape);
 
-/// One short line for people, such as "pairs: 224w | 128w/2".
+/// One short line for people, such as "128x224w | 128x64t/2": each stage's tokens by weight rows,
+/// what a cluster shares (weights or tokens), and the pieces of K.
 std::string describe(const Plan& plan);
 
 }  // namespace tilepipe

@@ -31,7 +31,7 @@ StagePlan parse_stage(const nlohmann::json& json) {
   stage.finisher_lead = integer(json, "finisher_lead", stage.finisher_lead);
   stage.slot_depth = integer(json, "slot_depth", stage.slot_depth);
   stage.group_rows = integer(json, "group_rows", stage.group_rows);
-  stage.prefetch_blocks = integer(json, "prefetch_blocks", stage.prefetch_blocks);
+  stage.window_kib = integer(json, "window_kib", stage.window_kib);
   stage.stream_weights = json.value("stream_weights", stage.stream_weights);
   const std::string pairing = json.value("pairing", std::string(kSharedWeights));
   if (pairing != kSharedWeights && pairing != kSharedTokens) {
@@ -45,7 +45,9 @@ StagePlan parse_stage(const nlohmann::json& json) {
 }  // namespace
 
 void to_json(nlohmann::json& json, const Plan& plan) {
-  json = {{"cluster_size", plan.cluster_size}, {"stages", nlohmann::json::array()}};
+  json = {{"cluster_size", plan.cluster_size},
+          {"token_width", plan.token_width},
+          {"stages", nlohmann::json::array()}};
   for (int index = 0; index < plan.stage_count; ++index) {
     const StagePlan& stage = plan.stages[index];
     json["stages"].push_back(
@@ -56,7 +58,7 @@ void to_json(nlohmann::json& json, const Plan& plan) {
          {"group_rows", stage.group_rows},
          {"pairing", stage.pairing == Pairing::kSharedWeights ? kSharedWeights : kSharedTokens},
          {"stream_weights", stage.stream_weights},
-         {"prefetch_blocks", stage.prefetch_blocks}});
+         {"window_kib", stage.window_kib}});
   }
 }
 
@@ -65,7 +67,8 @@ void from_json(const nlohmann::json& json, Plan& plan) {
   if (!stages.is_array() || stages.size() > kMaxLayers) {
     throw InvalidArgument(fmt::format("a plan's stages must be a list of at most {}", kMaxLayers));
   }
-  plan = {.cluster_size = integer(json, "cluster_size", 1)};
+  plan = {.cluster_size = integer(json, "cluster_size", 1),
+          .token_width = integer(json, "token_width", 0)};
   for (const nlohmann::json& stage : stages) plan.stages[plan.stage_count++] = parse_stage(stage);
 }
 

@@ -16,9 +16,12 @@ Schedule make_schedule(const ChainShape& shape, const Plan& plan, int first_laye
                        int layer_count) {
   Schedule schedule{};
   schedule.tokens = static_cast<int>(shape.tokens);
-  schedule.row_tiles = ceil_div(schedule.tokens, kTileRows);
+  schedule.tile_tokens = plan.tile_tokens();
+  schedule.row_tiles = ceil_div(schedule.tokens, schedule.tile_tokens);
   schedule.cluster_size = plan.cluster_size;
-  schedule.partial_rows = round_up(smaller(schedule.tokens, kTileRows), kWarpRows);
+  schedule.token_box_rows = token_box_rows(plan, shape.tokens);
+  schedule.partial_rows = partial_rows(plan, shape.tokens);
+  schedule.is_swapped = plan.is_swapped();
   schedule.first_layer = first_layer;
   schedule.stage_count = layer_count;
 
@@ -27,18 +30,21 @@ Schedule make_schedule(const ChainShape& shape, const Plan& plan, int first_laye
     StageSchedule& stage = schedule.stages[index];
     stage.plan = plan.stages[first_layer + index];
     stage.outputs = static_cast<int>(layer.outputs);
-    stage.tile_columns = tile_columns(stage.plan, layer);
-    stage.column_tiles = ceil_div(stage.outputs, stage.tile_columns);
+    stage.tile_columns = {tile_columns(stage.plan, layer)};
+    stage.column_tiles = ceil_div(stage.outputs, stage.tile_columns.value);
+    stage.product_width = product_width(plan, stage.plan);
     stage.k_blocks = ceil_div(static_cast<int>(layer.inputs), kBlockK);
+    stage.splits = {stage.plan.splits};
 
-    const int group_rows = smaller(stage.plan.group_rows, round_up(schedule.row_tiles, 2));
-    stage.plan.group_rows = group_rows;
-    stage.group_tickets = tickets_in_group(group_rows, stage, plan.cluster_size);
-    stage.split_tickets =
-        schedule.row_tiles / group_rows * stage.group_tickets +
-        tickets_in_group(schedule.row_tiles % group_rows, stage, plan.cluster_size);
+    const int group_rows = smaller(stage.plan.group_rows, schedule.row_tiles);
+    const int left_rows = schedule.row_tiles % group_rows;
+    stage.group_rows = {group_rows};
+    stage.last_group_rows = {left_rows == 0 ? group_rows : left_rows};
+    stage.group_tickets = {tickets_in_group(group_rows, stage, plan.cluster_size)};
+    stage.split_tickets = {schedule.row_tiles / group_rows * stage.group_tickets.value +
+                           tickets_in_group(left_rows, stage, plan.cluster_size)};
     stage.first_ticket = schedule.ticket_count;
-    schedule.ticket_count += stage.split_tickets * stage.plan.splits;
+    schedule.ticket_count += stage.split_tickets.value * stage.plan.splits;
 
     const int tiles = schedule.row_tiles * stage.column_tiles;
     const int partials = tiles * (stage.plan.splits - 1);
@@ -46,7 +52,7 @@ Schedule make_schedule(const ChainShape& shape, const Plan& plan, int first_laye
     stage.first_tile_flag = stage.first_partial_flag + partials;
     schedule.flag_count = stage.first_tile_flag + (index + 1 < layer_count ? tiles : 0);
     stage.first_partial_float = schedule.partial_floats;
-    schedule.partial_floats += partials * schedule.partial_rows * stage.plan.tile_width;
+    schedule.partial_floats += partials * schedule.partial_rows * stage.product_width;
   }
   return schedule;
 }

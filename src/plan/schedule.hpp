@@ -15,11 +15,15 @@ inline constexpr std::int64_t kMaxPartialBytes = std::int64_t{48} << 20;
 struct StageSchedule {
   StagePlan plan;
   int outputs;
-  int tile_columns;  ///< Output columns in a tile.
+  Divisor tile_columns;  ///< Output columns in a tile.
   int column_tiles;
+  int product_width;
   int k_blocks;
-  int group_tickets;  ///< Tickets in a full group of token tiles.
-  int split_tickets;  ///< Tickets in one piece of K.
+  Divisor splits;
+  Divisor split_tickets;  ///< Tickets in one piece of K.
+  Divisor group_tickets;  ///< Tickets in a full group of token tiles.
+  Divisor group_rows;
+  Divisor last_group_rows;
   int first_ticket;
   int first_tile_flag;
   int first_partial_flag;
@@ -29,14 +33,17 @@ struct StageSchedule {
 /// The stages of one launch. Tickets are in dependency order: a task waits only on lower ones.
 struct Schedule {
   int tokens;
+  int tile_tokens;
   int row_tiles;
   int cluster_size;
   int ticket_count;
   int flag_count;
-  int partial_rows;  ///< Rows that a tile's split sums have room for.
+  int token_box_rows;
+  int partial_rows;
   int partial_floats;
   int first_layer;
   int stage_count;
+  bool is_swapped;
   StageSchedule stages[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
 };
 
@@ -78,14 +85,16 @@ TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, int ticket, int rank) {
 
   const int in_stage = ticket - stage.first_ticket;
   work.split = in_stage / stage.split_tickets;
-  const int in_split = in_stage - work.split * stage.split_tickets;
+  const int in_split = in_stage - work.split * stage.split_tickets.value;
   const int group = in_split / stage.group_tickets;
-  const int in_group = in_split - group * stage.group_tickets;
-  const int first_row = group * plan.group_rows;
-  const int group_rows = smaller(schedule.row_tiles - first_row, plan.group_rows);
+  const int in_group = in_split - group * stage.group_tickets.value;
+  const int first_row = group * stage.group_rows.value;
+  const Divisor group_rows = first_row + stage.group_rows.value <= schedule.row_tiles
+                                 ? stage.group_rows
+                                 : stage.last_group_rows;
   // A strip is as many columns as a cluster has blocks, and takes one ticket for each token tile.
   const int strip = in_group / group_rows;
-  const int in_strip = in_group - strip * group_rows;
+  const int in_strip = in_group - strip * group_rows.value;
 
   work.row_tile = first_row + in_strip;
   work.column_tile = strip * schedule.cluster_size + rank;
@@ -95,7 +104,7 @@ TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, int ticket, int rank) {
       work.row_tile = first_row + 2 * in_strip + rank;
       work.column_tile = 2 * strip;
       work.pairing = Pairing::kSharedWeights;
-    } else if ((in_strip | 1) < group_rows) {  // An odd token tile pairs with itself instead.
+    } else if ((in_strip | 1) < group_rows.value) {  // An odd token tile pairs with itself instead.
       work.row_tile = first_row + (in_strip & ~1) + rank;
       work.column_tile = 2 * strip + (in_strip & 1);
       work.pairing = Pairing::kSharedWeights;
@@ -104,11 +113,12 @@ TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, int ticket, int rank) {
 
   const int even_blocks = stage.k_blocks - plan.finisher_lead;
   work.is_finisher = work.split + 1 == plan.splits;
-  work.k_begin = work.split * even_blocks / plan.splits;
-  work.k_end = work.is_finisher ? stage.k_blocks : (work.split + 1) * even_blocks / plan.splits;
-  work.rows = work.row_tile < schedule.row_tiles
-                  ? smaller(schedule.tokens - work.row_tile * kTileRows, kTileRows)
-                  : 0;
+  work.k_begin = work.split * even_blocks / stage.splits;
+  work.k_end = work.is_finisher ? stage.k_blocks : (work.split + 1) * even_blocks / stage.splits;
+  work.rows =
+      work.row_tile < schedule.row_tiles
+          ? smaller(schedule.tokens - work.row_tile * schedule.tile_tokens, schedule.tile_tokens)
+          : 0;
   work.has_tile = work.rows > 0 && work.column_tile < stage.column_tiles;
   return work;
 }
@@ -131,7 +141,7 @@ TILEPIPE_HOST_DEVICE int partial_flag(const StageSchedule& stage, const Task& wo
 TILEPIPE_HOST_DEVICE int partial_offset(const Schedule& schedule, const Task& work, int split) {
   const StageSchedule& stage = schedule.stages[work.stage];
   return stage.first_partial_float +
-         partial_index(stage, work, split) * schedule.partial_rows * stage.plan.tile_width;
+         partial_index(stage, work, split) * schedule.partial_rows * stage.product_width;
 }
 
 /// The flag that the task publishes when done, or -1: a launch's last tiles have no reader.
@@ -156,13 +166,13 @@ TILEPIPE_HOST_DEVICE FlagRange input_flags(const Schedule& schedule, const Task&
   const StageSchedule& source = schedule.stages[work.stage - 1];
   const int first = tile_flag(source, work.row_tile, 0);
   return {first + k_begin * kBlockK / source.tile_columns,
-          first + smaller(ceil_div(k_end * kBlockK, source.tile_columns), source.column_tiles)};
+          first + smaller((k_end * kBlockK - 1) / source.tile_columns + 1, source.column_tiles)};
 }
 
 /// How many K blocks of the task's input lie wholly in the tiles before `flag`.
 TILEPIPE_HOST_DEVICE int blocks_before_flag(const Schedule& schedule, const Task& work, int flag) {
   const StageSchedule& source = schedule.stages[work.stage - 1];
-  return (flag - tile_flag(source, work.row_tile, 0)) * source.tile_columns / kBlockK;
+  return (flag - tile_flag(source, work.row_tile, 0)) * source.tile_columns.value / kBlockK;
 }
 
 /// The pieces whose sums the task adds to its own.

@@ -32,6 +32,7 @@ json key_of(const CacheEntry& entry) {
                       {"outputs", layer.outputs},
                       {"gated", layer.gated},
                       {"transposed", layer.transposed},
+                      {"scattered_gate", layer.scattered_gate},
                       {"activation", name(layer.activation)}});
   }
   return {{"gpu",
@@ -61,7 +62,8 @@ ChainShape read_shape(const json& problem) {
         .outputs = integer(layer.at("outputs"), 1, kMaxSize),
         .gated = layer.at("gated").get<bool>(),
         .transposed = layer.at("transposed").get<bool>(),
-        .activation = parse_activation(layer.at("activation").get<std::string>())};
+        .activation = parse_activation(layer.at("activation").get<std::string>()),
+        .scattered_gate = layer.value("scattered_gate", false)};
   }
   return shape;
 }

@@ -38,7 +38,7 @@ def random_stage(draw, tokens, inputs, width_step, cluster_size):
         "group_rows": cluster_size * draw.choice([1, 2, 3, 8]),
         "pairing": draw.choice(["shared_weights", "shared_tokens"]),
         "stream_weights": draw.choice([False, True]),
-        "prefetch_blocks": draw.choice([0, 0, 3, 40]),
+        "window_kib": draw.choice([1, 48, 192]),
     }
 
 

@@ -5,11 +5,12 @@
 
 #include "kernels/chain/parameters.hpp"
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/tma.cuh"
 
 namespace tilepipe::kernels {
 
 inline constexpr int kMathWarps = 8;
-inline constexpr int kLoaders = 2;
+enum Loader : int { kInputSide, kWeightSide, kLoaders };
 inline constexpr int kRingSlots = 16;
 inline constexpr int kMailSlots = 4;
 inline constexpr int kChunkBuffers = 2;
@@ -27,9 +28,8 @@ struct SharedStorage {
   /// are independent, and those are never stored.
   alignas(1024) std::uint8_t ring[kRingBytes];
   alignas(1024) std::uint8_t chunks[kChunkBuffers][kChunkBytes];
-  float bias[2][kMaxTileWidth];
 
-  ptx::Barrier slot_filled[kRingSlots];
+  ptx::Barrier slot_filled[kLoaders][kRingSlots];
   ptx::Barrier slot_released[kRingSlots];
   ptx::Barrier chunk_filled[kChunkBuffers];
   ptx::Barrier chunk_released[kChunkBuffers];
@@ -40,16 +40,15 @@ struct SharedStorage {
 
   std::uint64_t received_ticket;
   Assignment mail[kMailSlots];
-  std::uint32_t slot_starts[kLoaders][kRingSlots];
+
   /// Set once an input has missed its deadline. From then on every tile is stored as NaN.
   std::uint32_t poisoned;
 
   /// Call from one whole warp.
   __device__ __forceinline__ void init(int lane, int cluster_size) {
-    if (lane < kRingSlots) {
-      slot_filled[lane].init(kLoaders);
-      slot_released[lane].init(kMathWarps * cluster_size);
-    }
+    static_assert(kLoaders * kRingSlots == 32);
+    slot_filled[lane / kRingSlots][lane % kRingSlots].init(1);
+    if (lane < kRingSlots) slot_released[lane].init(kMathWarps * cluster_size);
     if (lane < kChunkBuffers) {
       chunk_filled[lane].init(kMathWarps);
       chunk_released[lane].init(1);
@@ -63,6 +62,9 @@ struct SharedStorage {
       ticket_received.init(1);
       poisoned = 0;
     }
+    ptx::publish_barriers();
+    ptx::fence_shared_for_tma();
+    __syncwarp();
   }
 };
 static_assert(sizeof(SharedStorage) <= kChainSharedBytes);
@@ -92,6 +94,21 @@ struct Block {
   }
   [[nodiscard]] __device__ __forceinline__ bool adds_residual(const Task& work) const {
     return parameters.has_residual && work.is_finisher && work.stage + 1 == schedule().stage_count;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int first_token(const Task& work) const {
+    return work.row_tile * schedule().tile_tokens;
+  }
+  [[nodiscard]] __device__ __forceinline__ int first_column(const Task& work) const {
+    return work.column_tile * stage(work).tile_columns.value;
+  }
+  /// One box of a chunk of the task's output, or of the residual that goes with it.
+  [[nodiscard]] __device__ __forceinline__ ptx::Box chunk_box(const CUtensorMap& map,
+                                                              const Task& work, int chunk,
+                                                              int box) const {
+    const Chunks& chunks = operands(work).chunks;
+    return {&map, first_column(work) + chunk * chunks.column_step + box * kChunkColumns,
+            first_token(work) + chunk * chunks.row_step};
   }
 
   /// Where the tracer wants the ticket's times, or null.

@@ -1,185 +1,114 @@
-// What the math warps do with a tile's sums: add or hand over split sums, then bias, activation,
-// gate and residual, all in FP32, with one rounding at the end.
+// Turns a tile's sums into output: activation, gate and residual in FP32, then one rounding.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "core/activation.hpp"
-#include "kernels/chain/main_loop.cuh"
+#include "kernels/chain/math_task.cuh"
+#include "kernels/chain/ring.cuh"
 #include "kernels/element.cuh"
-#include "kernels/ptx/tma.cuh"
+#include "kernels/ptx/wgmma.cuh"
 
 namespace tilepipe::kernels {
 
-template <DType kDType>
-__device__ __forceinline__ std::uint32_t pack(float low, float high) {
-  if constexpr (kDType == DType::kBFloat16) {
-    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-    return pair.x | std::uint32_t{pair.y} << 16;
-  } else {
-    const __half2_raw pair = __floats2half2_rn(low, high);
-    return pair.x | std::uint32_t{pair.y} << 16;
-  }
+__device__ __forceinline__ void spoil_if_poisoned(const Block& block, ptx::Sums& sums) {
+  if (ptx::uniform(block.shared.poisoned) == 0) return;
+#pragma unroll
+  for (float& sum : sums) sum = __int_as_float(0x7FFFFFFF);
+  ptx::pin(sums);  // Keeps this a branch rather than 128 selects.
 }
 
-/// One warp's epilogue. A "group" is 8 columns, or four sums of each thread. Loops over the sums
-/// are unrolled for the widest tile and skip what a narrower one lacks, so all widths share them.
+/// One warp's epilogue. It runs once a tile, mostly from a cold instruction cache, so it branches
+/// once, to straight code for its activation. Build it before the main loop.
 template <DType kDType>
 class Epilogue {
  public:
-  __device__ __forceinline__ Epilogue(const Block& block, const Task& work, int warp,
-                                      RingCursor& ring, std::uint32_t& chunk_count)
-      : block_(block),
-        work_(work),
-        stage_(block.stage(work)),
-        operands_(block.operands(work)),
-        warp_(warp),
-        is_active_(work.has_tile && warp * kWarpRows < work.rows),
-        ring_(ring),
-        chunk_count_(chunk_count) {}
-
-  /// Call before the main loop, which hides the loads.
-  __device__ __forceinline__ void fetch_bias() {
-    if (!has_bias()) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int place = bias_place(half);
-      const bool is_gate = operands_.gated && place < stage_.tile_columns;
-      const Bias& bias = is_gate ? block_.parameters.gate_bias : operands_.bias;
-      const int column = work_.column_tile * stage_.tile_columns +
-                         (operands_.gated && !is_gate ? place - stage_.tile_columns : place);
-      if (bias.values != nullptr && column < stage_.outputs) {
-        bias_bits_[half] = __ldcg(bias.values + column * bias.stride);
-      }
-    }
-    __syncwarp();
+  __device__ __forceinline__ Epilogue(const MathTask& tile, RingReader& ring, ChunkWriter& writer)
+      : tile_(tile), chunks_(tile.operands.chunks), ring_(ring), writer_(writer) {
+    place_matrices();
   }
 
-  /// In the order of the pieces, so the result does not depend on timing.
-  __device__ __forceinline__ void add_partials(ptx::Sums& sums) {
-    const int stride = block_.schedule().partial_rows * 2;  // In float4, from group to group.
-#pragma unroll 1
-    for (int split = 0; split < work_.split; ++split) {
-#pragma unroll
-      for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
-        if (chunk >= partial_slots_per_piece(stage_)) break;
-        const Slot slot = next_slot(partial_slot_bytes(block_));
-        if (is_active_) {
-          const auto* source =
-              reinterpret_cast<const float4*>(block_.shared.ring + slot.offset) + thread();
-#pragma unroll
-          for (int group = 0; group < kChunkGroups; ++group) {
-            const float4 addend = source[group * stride];
-            float* target = sums + chunk * kChunkSums + group * 4;
-            target[0] += addend.x, target[1] += addend.y;
-            target[2] += addend.z, target[3] += addend.w;
-          }
-        }
-        release_after_reading(slot);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void spoil_if_poisoned(ptx::Sums& sums) const {
-    if (ptx::uniform(block_.shared.poisoned) == 0) return;
-#pragma unroll
-    for (float& sum : sums) sum = __int_as_float(0x7FFFFFFF);
-    ptx::pin(sums);  // Keeps this a branch rather than 128 selects.
-  }
-
-  /// The sums keep their register order, so both this store and the finisher's read are dense.
-  __device__ __forceinline__ void store_partial(const ptx::Sums& sums) {
-    if (!work_.has_tile) return;
-    if (is_active_) {
-      const int stride = block_.schedule().partial_rows * 2;
-      auto* target =
-          reinterpret_cast<float4*>(block_.parameters.partials +
-                                    partial_offset(block_.schedule(), work_, work_.split)) +
-          thread();
-#pragma unroll
-      for (int group = 0; group < kMaxTileWidth / 8; ++group) {
-        if (group % 2 == 0 && group * 8 >= stage_.plan.tile_width) break;
-        const float* source = sums + group * 4;
-        __stcg(target + group * stride, {source[0], source[1], source[2], source[3]});
-      }
-    }
-    acquire_chunk();  // An empty chunk tells the store warp to publish.
-    hand_over_chunk();
-  }
-
-  __device__ __forceinline__ void store_output(ptx::Sums& sums) {
-    if (has_bias()) add_bias(sums);
-    if (operands_.gated && is_active_) move_up_half(sums);
-    store_chunks<0>(sums);
+  __device__ __forceinline__ void store(ptx::Sums& sums) {
+    const bool adds_residual = tile_.block.adds_residual(tile_.work);
+    if (!tile_.is_active) return stand_by(adds_residual);
+    if (adds_residual) return store_chunks<Activation::kIdentity, Extra::kResidual>(sums);
+    if (!tile_.operands.gated) return store_activated<Extra::kNothing>(sums);
+    separate_gate_from_up(sums);
+    store_activated<Extra::kGate>(sums);
   }
 
  private:
-  static constexpr int kChunkGroups = kChunkColumns / 8;
-  static constexpr int kChunkSums = kChunkGroups * 4;
-  static constexpr int kMaxChunks = kMaxTileWidth / kChunkColumns;
+  /// Only a chain's first layer has a gate, and only its last, which has no activation, a residual.
+  enum class Extra { kNothing, kGate, kResidual };
+
   static constexpr int kUpHalf = 64;  ///< Where a gated tile's up sums are moved to.
+  /// A chunk moves in four parts of four 8 x 8 matrices.
+  static constexpr int kParts = 4;
 
-  [[nodiscard]] __device__ __forceinline__ int thread() const {
-    return warp_ * 32 + block_.lane;
-  }
-  [[nodiscard]] __device__ __forceinline__ int warpgroup() const {
-    return warp_ / 4;
-  }
-  [[nodiscard]] __device__ __forceinline__ int bias_place(int half) const {
-    return thread() % 128 + half * 128;
-  }
-
-  /// The same for all warps of a warpgroup.
-  [[nodiscard]] __device__ __forceinline__ bool has_bias() const {
-    const bool is_given = operands_.bias.values != nullptr ||
-                          (operands_.gated && block_.parameters.gate_bias.values != nullptr);
-    return is_given && work_.is_finisher && work_.has_tile;
-  }
-
-  __device__ __forceinline__ Slot next_slot(int bytes) {
-    const Slot slot = ring_.advance(bytes);
-    slot.filled(block_.shared).wait(slot.phase());
-    return slot;
-  }
-
-  __device__ __forceinline__ void release_after_reading(const Slot& slot) const {
-    ptx::fence_shared_for_tma();  // The refill must not overtake these plain loads.
-    __syncwarp();
-    release(block_, slot.number);
-  }
-
-  __device__ __forceinline__ std::uint32_t acquire_chunk() {
-    const std::uint32_t buffer = chunk_count_ % kChunkBuffers;
-    // The phase before the first counts as over.
-    block_.shared.chunk_released[buffer].wait(chunk_count_ / kChunkBuffers - 1);
-    return ptx::shared_address(block_.shared.chunks[buffer]);
-  }
-
-  __device__ __forceinline__ void hand_over_chunk() {
-    block_.shared.chunk_filled[chunk_count_++ % kChunkBuffers].arrive_as_warp(block_.lane);
-  }
-
-  __device__ __forceinline__ void add_bias(ptx::Sums& sums) const {
-    float* table = block_.shared.bias[warpgroup()];
-    ptx::sync_warpgroup(warpgroup());  // The other warps have read the previous tile's bias.
-#pragma unroll
-    for (int half = 0; half < 2; ++half) table[bias_place(half)] = widen(kDType, bias_bits_[half]);
-    ptx::sync_warpgroup(warpgroup());
-    if (!is_active_) return;
-#pragma unroll
-    for (int group = 0; group < kMaxTileWidth / 8; ++group) {
-      if (group % kChunkGroups == 0 && group * 8 >= stage_.plan.tile_width) break;
-      const float2 bias = reinterpret_cast<const float2*>(table)[group * 4 + block_.lane % 4];
-      float* target = sums + group * 4;
-      target[0] += bias.x, target[1] += bias.y;
-      target[2] += bias.x, target[3] += bias.y;
+  /// For a warp whose rows hold no token.
+  __device__ __forceinline__ void stand_by(bool adds_residual) {
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks_.count; ++chunk) {
+      if (adds_residual) ring_.pass_over(1, residual_slot_bytes(chunks_));
+      if (!tile_.work.has_tile) continue;
+      writer_.acquire();
+      writer_.hand_over();
     }
   }
 
-  /// Puts each up sum at a fixed distance from its gate sum, whatever the width.
-  __device__ __forceinline__ void move_up_half(ptx::Sums& sums) const {
-    with_width<kTileWidthStep>(stage_.plan.tile_width, [&](auto width) {
+  /// Works out which 16 bytes of a chunk this lane addresses in each part.
+  __device__ __forceinline__ void place_matrices() {
+    const int lane = tile_.lane;
+    const int warp = tile_.warp;
+    const auto swizzled = [&](int row, int group) {
+      return row * kBlockRowBytes + (group ^ lane % 8) * 16;
+    };
+    if (tile_.is_swapped) {
+      // Rows are tokens. Without a gate, each warpgroup's 64 columns make one box.
+      const bool gated = tile_.operands.gated;
+      const int first = gated ? swizzled(lane, warp)
+                              : warp / 4 * (kChunkBytes / 2) +
+                                    swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        tail_offsets_[part] = offsets_[part] = first + part * (gated ? 32 : 16) * kBlockRowBytes;
+      }
+      return;
+    }
+    // A narrower chunk is dense. Its missing groups go to the buffer's end, which it never reaches.
+    const int tail_groups = tile_.stage.tile_columns.value % kChunkColumns / 8;
+    const int row = warp * kWarpRows + lane % 16;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const int group = part * 2 + lane / 16;
+      offsets_[part] = swizzled(row, group);
+      tail_offsets_[part] =
+          group < tail_groups ? (row * tail_groups + group) * 16 : kChunkBytes - 16 * (lane + 1);
+    }
+  }
+
+  template <bool kUpFirst>
+  __device__ __forceinline__ static void separate_rows(ptx::Sums& sums) {
+    ptx::Sums separated;
+#pragma unroll
+    for (int i = 0; i < 2 * kUpHalf; ++i) {
+      const bool is_up = (i / 2 % 2 == 0) == kUpFirst;
+      separated[(is_up ? kUpHalf : 0) + i / 4 * 2 + i % 2] = sums[i];
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kUpHalf; ++i) sums[i] = separated[i];
+    ptx::pin(sums);
+  }
+
+  /// Moves the gate's sums to the front and each up sum to kUpHalf past its gate sum.
+  __device__ __forceinline__ void separate_gate_from_up(ptx::Sums& sums) const {
+    if (tile_.is_swapped) {
+      if (tile_.block.parameters.is_up_first) {
+        separate_rows<true>(sums);
+      } else {
+        separate_rows<false>(sums);
+      }
+      return;
+    }
+    with_width<kTileWidthStep>(tile_.stage.product_width, [&](auto width) {
       constexpr int kHalf = width.value / 4;
 #pragma unroll
       for (int i = kHalf - 1; i >= 0; --i) sums[kUpHalf + i] = sums[kHalf + i];
@@ -187,106 +116,77 @@ class Epilogue {
     });
   }
 
-  template <int kChunk>
+  template <Extra kExtra>
+  __device__ __forceinline__ void store_activated(ptx::Sums& sums) {
+    const Activation activation = tile_.operands.activation;
+    if (activation == Activation::kIdentity)
+      return store_chunks<Activation::kIdentity, kExtra>(sums);
+    if (activation == Activation::kSilu) return store_chunks<Activation::kSilu, kExtra>(sums);
+    if (activation == Activation::kGeluTanh)
+      return store_chunks<Activation::kGeluTanh, kExtra>(sums);
+    if (activation == Activation::kRelu) return store_chunks<Activation::kRelu, kExtra>(sums);
+    if (activation == Activation::kRelu2) return store_chunks<Activation::kRelu2, kExtra>(sums);
+    store_chunks<Activation::kGelu, kExtra>(sums);
+  }
+
+  template <Activation kActivation, Extra kExtra>
   __device__ __forceinline__ void store_chunks(ptx::Sums& sums) {
-    float values[kChunkSums];
+    ptx::pin(sums);  // Or what the activations share is computed ahead of the branch, and spills.
+    constexpr int kChunks = kExtra == Extra::kGate ? kMaxChunks / 2 : kMaxChunks;
 #pragma unroll
-    for (int i = 0; i < kChunkSums; ++i) values[i] = sums[kChunk * kChunkSums + i];
-    if (is_active_) {
-      apply_activation(values);
-      if constexpr (kChunk * kChunkSums < kUpHalf) {
-        if (operands_.gated) {
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk > 0 && chunk >= chunks_.count) break;
+      float values[kChunkSums];
 #pragma unroll
-          for (int i = 0; i < kChunkSums; ++i) values[i] *= sums[kUpHalf + kChunk * kChunkSums + i];
-        }
+      for (int i = 0; i < kChunkSums; ++i) {
+        values[i] = activate<kActivation>(sums[chunk * kChunkSums + i]);
+        if constexpr (kExtra == Extra::kGate) values[i] *= sums[kUpHalf + chunk * kChunkSums + i];
       }
+      if constexpr (kExtra == Extra::kResidual) add_residual(values);
+      write_chunk(values, chunk < chunks_.whole_count);
     }
-    if (block_.adds_residual(work_)) add_residual(values);
-    if (work_.has_tile) {
-      const std::uint32_t buffer = acquire_chunk();
-      if (is_active_) write_chunk(values, buffer, stage_.tile_columns - kChunk * kChunkColumns);
-      hand_over_chunk();
-    }
-    if constexpr (kChunk + 1 < kMaxChunks) {
-      if (kChunk + 1 < output_chunks(stage_)) store_chunks<kChunk + 1>(sums);
-    }
-  }
-
-  template <Activation kActivation>
-  __device__ __forceinline__ static void apply(float (&values)[kChunkSums]) {
-#pragma unroll
-    for (float& value : values) value = activate<kActivation>(value);
-  }
-
-  __device__ __forceinline__ void apply_activation(float (&values)[kChunkSums]) const {
-    const Activation activation = operands_.activation;
-    if (activation == Activation::kIdentity) return;
-    if (activation == Activation::kSilu) return apply<Activation::kSilu>(values);
-    if (activation == Activation::kGeluTanh) return apply<Activation::kGeluTanh>(values);
-    if (activation == Activation::kRelu) return apply<Activation::kRelu>(values);
-    if (activation == Activation::kRelu2) return apply<Activation::kRelu2>(values);
-    apply<Activation::kGelu>(values);
-  }
-
-  /// The row whose address this lane supplies when two groups move as four 8 x 8 matrices.
-  [[nodiscard]] __device__ __forceinline__ int matrix_row() const {
-    return warp_ * kWarpRows + block_.lane % kWarpRows;
-  }
-  [[nodiscard]] __device__ __forceinline__ int matrix_group(int pair) const {
-    return pair * 2 + block_.lane / kWarpRows;
-  }
-  [[nodiscard]] __device__ __forceinline__ int swizzled_offset(int pair) const {
-    return matrix_row() * kBlockRowBytes + (matrix_group(pair) ^ block_.lane % 8) * 16;
   }
 
   __device__ __forceinline__ void add_residual(float (&values)[kChunkSums]) {
-    const Slot slot = next_slot(residual_slot_bytes(block_));
-    if (is_active_) {
+    ring_.wait_for_next();
+    const std::uint32_t slot =
+        ptx::shared_address(tile_.block.shared.ring) + ring_.take(residual_slot_bytes(chunks_));
 #pragma unroll
-      for (int pair = 0; pair < kChunkGroups / 2; ++pair) {
-        std::uint32_t packed[4];
-        ptx::load_matrices(slot.address(block_.shared) + swizzled_offset(pair), packed);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          values[pair * 8 + 2 * i] += widen(kDType, packed[i] & 0xFFFF);
-          values[pair * 8 + 2 * i + 1] += widen(kDType, packed[i] >> 16);
-        }
-      }
-    }
-    release_after_reading(slot);
-  }
-
-  /// A whole chunk is swizzled. A narrower one is dense, and its missing groups go to the buffer's
-  /// last bytes, which it never reaches.
-  __device__ __forceinline__ void write_chunk(const float (&values)[kChunkSums],
-                                              std::uint32_t buffer, int columns) const {
-#pragma unroll
-    for (int pair = 0; pair < kChunkGroups / 2; ++pair) {
-      int offset = swizzled_offset(pair);
-      if (columns < kChunkColumns) {
-        const int column = matrix_group(pair) * 8;
-        offset = column < columns ? (matrix_row() * columns + column) * kElementBytes
-                                  : kChunkBytes - 16 * (block_.lane + 1);
-      }
-      std::uint32_t packed[4];
+    for (int part = 0; part < kParts; ++part) {
+      std::uint32_t pairs[4];
+      ptx::load_matrices(slot + offsets_[part], pairs, tile_.is_swapped);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        packed[i] = pack<kDType>(values[pair * 8 + 2 * i], values[pair * 8 + 2 * i + 1]);
+        const float2 residual = unpack<kDType>(pairs[i]);
+        values[part * 8 + 2 * i] += residual.x;
+        values[part * 8 + 2 * i + 1] += residual.y;
       }
-      ptx::store_matrices(buffer + offset, packed);
     }
-    ptx::fence_shared_for_tma();  // In each writing thread, before the barrier.
+    ring_.release_after_reading();
   }
 
-  const Block& block_;
-  const Task& work_;
-  const StageSchedule& stage_;
-  const StageOperands& operands_;
-  int warp_;
-  bool is_active_;  ///< This warp's 16 rows hold at least one token.
-  RingCursor& ring_;
-  std::uint32_t& chunk_count_;
-  std::uint16_t bias_bits_[2] = {};
+  __device__ __forceinline__ void write_chunk(const float (&values)[kChunkSums], bool is_whole) {
+    std::uint32_t pairs[kParts][4];
+#pragma unroll
+    for (int i = 0; i < kChunkSums / 2; ++i) {
+      pairs[i / 4][i % 4] = pack<kDType>(values[2 * i], values[2 * i + 1]);
+    }
+    const std::uint32_t buffer = writer_.acquire();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      ptx::store_matrices(buffer + (is_whole ? offsets_[part] : tail_offsets_[part]), pairs[part],
+                          tile_.is_swapped);
+    }
+    ptx::fence_shared_for_tma();  // In each writing thread, before the barrier.
+    writer_.hand_over();
+  }
+
+  const MathTask& tile_;
+  const Chunks& chunks_;
+  RingReader& ring_;
+  ChunkWriter& writer_;
+  int offsets_[kParts];
+  int tail_offsets_[kParts];
 };
 
 }  // namespace tilepipe::kernels

@@ -6,12 +6,12 @@
 
 namespace tilepipe::kernels {
 
-/// One warp plays it: all lanes poll flags, and one issues the loads.
+/// One warp plays it, whose lanes poll 32 flags at a time.
 class InputLoader {
  public:
   __device__ __forceinline__ explicit InputLoader(const Block& block)
       : block_(block),
-        ring_(block.shared, 1),
+        ring_(block),
         policy_(ptx::cache_policy(/*evict_first=*/false)),
         has_stopped_waiting_(block.instrumented && block.parameters.probe.skip_waits) {}
 
@@ -23,8 +23,7 @@ class InputLoader {
       waited_ns_ = 0;
       load_tokens(next);
       if (next.task.is_finisher && next.task.split > 0) load_partials(next);
-      if (block_.adds_residual(next.task) && ptx::elect_one()) load_residual(next.task);
-      __syncwarp();
+      if (block_.adds_residual(next.task)) load_residual(next.task);
       if (TaskRecord* record = block_.record(next.ticket)) record->input_wait_ns = waited_ns_;
     }
   }
@@ -40,6 +39,7 @@ class InputLoader {
         const int flag = flags.begin + block_.lane;
         const bool is_published =
             flag < flags.end && observe(parameters.signals.flags[flag]) == next.epoch;
+        __syncwarp();
         const int leading = __clz(__brev(~__ballot_sync(~0U, is_published)));
         flags.begin += leading;
         if (flags.begin >= needed) return true;
@@ -52,10 +52,10 @@ class InputLoader {
                               next.epoch};
       const WaitResult result =
           await(deadline, ready, [](bool decision) { return __any_sync(~0U, decision) != 0; });
-      if (result != WaitResult::kReady) poison(next, flags.begin, result);
+      if (__any_sync(~0U, result != WaitResult::kReady)) poison(next, flags.begin, result);
       if (block_.instrumented) waited_ns_ += now_ns() - start_ns;
     }
-    if (has_stopped_waiting_) flags.begin = flags.end;
+    flags.begin = ptx::uniform(has_stopped_waiting_ ? flags.end : flags.begin);
     __syncwarp();  // Passes each lane's acquire on to the lane that loads.
     ptx::fence_global_for_tma();
   }
@@ -71,54 +71,36 @@ class InputLoader {
     if (block_.lane < block_.schedule().cluster_size) {
       ptx::store_in(block_.lane, &block_.shared.poisoned, 1);
     }
+    __syncwarp();
     has_stopped_waiting_ = true;
   }
 
+  /// Takes each K slice as soon as the tiles under it are published.
   __device__ __forceinline__ void load_tokens(const Assignment& next) {
     const Task& work = next.task;
     const Schedule& schedule = block_.schedule();
     const int depth = block_.stage(work).plan.slot_depth;
+    const bool is_shared = block_.is_paired() && work.pairing == Pairing::kSharedTokens;
+    const Operand tokens{0, work.rows > 0 ? schedule.token_box_rows * kBlockRowBytes : 0};
+    const CUtensorMap* map = &block_.maps[work.stage].input;
+    const int first_token = block_.first_token(work);
+    const auto load = [&](auto for_pair, int k, std::uint32_t target, ptx::Barrier& filled) {
+      ptx::load_box<for_pair.value>(target, ptx::Box{map, k * kBlockK, first_token}, filled,
+                                    policy_);
+    };
+
     FlagRange flags = input_flags(schedule, work, work.k_begin, work.k_end);
     for (int k = work.k_begin; k < work.k_end;) {
-      await_flags(next, flags, input_flags(schedule, work, k, smaller(k + depth, work.k_end)).end);
       int k_ready = work.k_end;
       if (flags.begin < flags.end) {
-        const int blocks = smaller(blocks_before_flag(schedule, work, flags.begin), work.k_end) - k;
-        k_ready = k + blocks == work.k_end ? work.k_end : k + blocks / depth * depth;
+        await_flags(next, flags,
+                    input_flags(schedule, work, k, smaller(k + depth, work.k_end)).end);
       }
-      if (ptx::elect_one()) load_token_blocks(work, k, k_ready);
-      __syncwarp();
+      if (flags.begin < flags.end) {
+        k_ready = k + ((blocks_before_flag(schedule, work, flags.begin) - k) & -depth);
+      }
+      ring_.stream(work, k, k_ready, tokens, is_shared, load, [](int) {});
       k = k_ready;
-    }
-  }
-
-  __device__ __forceinline__ void load_token_blocks(const Task& work, int k_begin, int k_end) {
-    SharedStorage& shared = block_.shared;
-    const int depth = block_.stage(work).plan.slot_depth;
-    const int block_bytes = block_.operands(work).block_bytes;
-    const int box_bytes = smaller(block_.parameters.token_rows, kWarpgroupRows) * kBlockRowBytes;
-    const int boxes = ceil_div(work.rows, kWarpgroupRows);
-    const bool is_shared = block_.is_paired() && work.pairing == Pairing::kSharedTokens;
-    const CUtensorMap* map = &block_.maps[work.stage].input;
-
-    for (int k = k_begin; k < k_end; k += depth) {
-      const int blocks = smaller(k_end - k, depth);
-      const Slot slot = ring_.acquire(blocks * block_bytes, blocks * boxes * box_bytes);
-#pragma unroll 1
-      for (int i = 0; i < blocks; ++i) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          if (half >= boxes) break;
-          const std::uint32_t place = slot.address(shared) + i * block_bytes + half * box_bytes;
-          const ptx::Box box{map, (k + i) * kBlockK,
-                             work.row_tile * kTileRows + half * kWarpgroupRows};
-          if (!is_shared) {
-            ptx::load_box(place, box, slot.filled(shared), policy_);
-          } else if (((k + i + half) & 1) == block_.rank) {
-            ptx::load_box_for_pair(place, box, slot.filled(shared), policy_);
-          }
-        }
-      }
     }
   }
 
@@ -126,40 +108,40 @@ class InputLoader {
     const Task& work = next.task;
     const Schedule& schedule = block_.schedule();
     const int slot_bytes = partial_slot_bytes(block_);
-    const int piece_bytes = slot_bytes / kChunkColumns * block_.stage(work).plan.tile_width;
+    const int piece_bytes = slot_bytes / kChunkColumns * block_.stage(work).product_width;
     FlagRange flags = addend_flags(schedule, work);
     const int first_flag = flags.begin;
+#pragma unroll 1
     for (int split = 0; split < work.split; ++split) {
       await_flags(next, flags, smaller(first_flag + split + 1, flags.end));
-      if (ptx::elect_one()) {
-        const float* piece = block_.parameters.partials + partial_offset(schedule, work, split);
-        for (int done = 0; done < piece_bytes; done += slot_bytes) {
-          const int bytes = work.has_tile ? smaller(piece_bytes - done, slot_bytes) : 0;
-          const Slot slot = ring_.acquire(slot_bytes, bytes);
-          if (bytes == 0) continue;
-          ptx::load_bytes(slot.address(block_.shared), piece + done / sizeof(float), bytes,
-                          slot.filled(block_.shared));
-        }
+      const float* piece = block_.parameters.partials + partial_offset(schedule, work, split);
+#pragma unroll 1
+      for (int done = 0; done < piece_bytes; done += slot_bytes) {
+        const int bytes = work.has_tile ? smaller(piece_bytes - done, slot_bytes) : 0;
+        ring_.fill(slot_bytes, bytes, [&](std::uint32_t target, ptx::Barrier& filled) {
+          ptx::load_bytes(target, piece + done / sizeof(float), bytes, filled);
+        });
       }
-      __syncwarp();
     }
   }
 
   __device__ __forceinline__ void load_residual(const Task& work) {
-    const StageSchedule& stage = block_.stage(work);
-    const int bytes = residual_slot_bytes(block_);
-    for (int chunk = 0; chunk < output_chunks(stage); ++chunk) {
-      const Slot slot = ring_.acquire(bytes, work.has_tile ? bytes : 0);
-      if (!work.has_tile) continue;
-      const ptx::Box box{&block_.residual_map,
-                         work.column_tile * stage.tile_columns + chunk * kChunkColumns,
-                         work.row_tile * kTileRows};
-      ptx::load_box(slot.address(block_.shared), box, slot.filled(block_.shared), policy_);
+    const Chunks& chunks = block_.operands(work).chunks;
+    const int bytes = residual_slot_bytes(chunks);
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks.count; ++chunk) {
+      ring_.fill(bytes, work.has_tile ? bytes : 0, [&](std::uint32_t target, ptx::Barrier& filled) {
+#pragma unroll 1
+        for (int box = 0; box < chunks.boxes; ++box) {
+          ptx::load_box(target + box * chunks.box_bytes,
+                        block_.chunk_box(block_.residual_map, work, chunk, box), filled, policy_);
+        }
+      });
     }
   }
 
   const Block& block_;
-  RingWriter ring_;  ///< Only the elected lane's copy advances.
+  RingWriter<kInputSide> ring_;
   std::uint64_t policy_;
   bool has_stopped_waiting_;
   std::uint64_t waited_ns_ = 0;

@@ -6,9 +6,12 @@
 //                            +---------------- flags in global memory ---------------+
 #pragma once
 
+#include "kernels/chain/bias.cuh"
 #include "kernels/chain/epilogue.cuh"
 #include "kernels/chain/input_loader.cuh"
+#include "kernels/chain/main_loop.cuh"
 #include "kernels/chain/scheduler.cuh"
+#include "kernels/chain/split_sums.cuh"
 #include "kernels/chain/store_warp.cuh"
 #include "kernels/chain/weight_loader.cuh"
 
@@ -16,8 +19,8 @@ namespace tilepipe::kernels {
 
 // The first warpgroup's four warps, and how the 64K registers are shared out.
 enum Role : int { kWeightLoader, kInputLoader, kStoreWarp, kScheduler, kFirstMathWarp };
-inline constexpr int kHelperRegisters = 72;
-inline constexpr int kMathRegisters = 216;
+inline constexpr int kHelperRegisters = 40;
+inline constexpr int kMathRegisters = 232;
 
 __device__ __forceinline__ void sleep_ns(int duration_ns) {
   const std::uint64_t start_ns = now_ns();
@@ -28,8 +31,8 @@ __device__ __forceinline__ void sleep_ns(int duration_ns) {
 template <DType kDType>
 __device__ __forceinline__ void run_math_warp(const Block& block, int warp) {
   Mailbox mailbox(block.shared);
-  RingCursor ring;
-  std::uint32_t chunk_count = 0;
+  RingReader ring(block);
+  ChunkWriter chunks(block);
   ptx::Sums sums = {};
   for (;;) {
     const Assignment next = mailbox.take_as_warp(block.lane);
@@ -40,36 +43,29 @@ __device__ __forceinline__ void run_math_warp(const Block& block, int warp) {
     };
     mark(&TaskRecord::taken_ns);
 
-    const StagePlan& plan = block.stage(work).plan;
-    const StageOperands& operands = block.operands(work);
-    const int first_row = warp / 4 * kWarpgroupRows;
-    const Product product{work.k_end - work.k_begin, plan.slot_depth, operands.block_bytes,
-                          first_row * kBlockRowBytes, block.parameters.token_rows * kBlockRowBytes};
-    Epilogue<kDType> epilogue(block, work, warp, ring, chunk_count);
-    epilogue.fetch_bias();
+    const MathTask tile(block, work, warp);
+    const TileBias<kDType> bias(tile);
+    Epilogue<kDType> epilogue(tile, ring, chunks);
     if (block.instrumented) {
-      const Slot first{ring.number, 0};
-      first.filled(block.shared).wait(first.phase());
+      ring.wait_for_next();
       mark(&TaskRecord::first_data_ns);
     }
-    if (work.has_tile && first_row < work.rows) {
-      multiply<kDType>(block, product, plan.tile_width, operands.transposed, ring, sums);
-    } else {
-      pass_over(block, product, ring);
-    }
+
+    multiply<kDType>(tile, ring, sums);
     mark(&TaskRecord::multiplied_ns);
 
-    if (work.is_finisher) epilogue.add_partials(sums);
+    if (work.is_finisher) add_partials(tile, ring, sums);
     mark(&TaskRecord::reduced_ns);
-    epilogue.spoil_if_poisoned(sums);
+    spoil_if_poisoned(block, sums);
     if (block.instrumented) {
       const Probe& probe = block.parameters.probe;
       if (probe.delays(work.stage, next.ticket)) sleep_ns(probe.delay_ns);
     }
     if (work.is_finisher) {
-      epilogue.store_output(sums);
+      bias.add_to(sums);
+      epilogue.store(sums);
     } else {
-      epilogue.store_partial(sums);
+      store_partial(tile, chunks, sums);
     }
     mark(&TaskRecord::stored_ns);
   }
@@ -100,30 +96,29 @@ __global__ __launch_bounds__(kChainThreads, 1) void chain_kernel(
   // Until wait_for_earlier_kernels(), only signal state and prefetch hints touch global memory.
   // This kernel never lets its successor start early, so the signal slot is free by now.
   SchedulerRole scheduler(block);
+  if (warp == kStoreWarp) block.shared.init(block.lane, block.schedule().cluster_size);
+  ptx::arrive_at_cluster();
   if (warp == kScheduler) {
     if (ptx::elect_one()) scheduler.draw_first();
-  } else if (warp == kWeightLoader) {
-    if (ptx::elect_one()) prefetch_first_weights(block);
+  } else if (warp == kFirstMathWarp) {
+    prefetch_first_weights(block);
   } else if (warp == kInputLoader) {
     prefetch_load_maps(block);
-  } else if (warp == kStoreWarp) {
-    block.shared.init(block.lane, block.schedule().cluster_size);
-    ptx::fence_shared_for_tma();
   }
-  __syncthreads();
-  if (block.is_paired()) ptx::sync_cluster_after_init();
+  __syncwarp();
+  ptx::wait_for_cluster();
 
   if (warp < kFirstMathWarp) {
     ptx::shrink_registers<kHelperRegisters>();
-    if (warp != kScheduler) ptx::wait_for_earlier_kernels();
-    if (warp == kInputLoader) {
-      InputLoader(block).run();
-    } else if (ptx::elect_one()) {
-      if (warp == kScheduler) {
-        scheduler.run();
-      } else if (warp == kWeightLoader) {
+    if (warp == kScheduler) {
+      if (ptx::elect_one()) scheduler.run();
+    } else {
+      ptx::wait_for_earlier_kernels();
+      if (warp == kWeightLoader) {
         run_weight_loader(block);
-      } else {
+      } else if (warp == kInputLoader) {
+        InputLoader(block).run();
+      } else if (ptx::elect_one()) {
         run_store_warp(block);
       }
     }

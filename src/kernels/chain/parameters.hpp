@@ -14,7 +14,7 @@ namespace tilepipe::kernels {
 
 inline constexpr int kChainThreads = 384;
 inline constexpr int kChainSharedBytes = 227 * 1024;
-/// Output leaves in chunks of one swizzled row's width.
+/// The width of one swizzled row, and so of a box of output or residual.
 inline constexpr int kChunkColumns = 64;
 
 struct Bias {
@@ -22,26 +22,44 @@ struct Bias {
   std::int64_t stride;
 };
 
+/// The loads that bring one K block of a tile's weights.
+enum class WeightForm : std::uint8_t {
+  kPlain,
+  kGateThenUp,
+  kInterleaved,  ///< One load of eight rows from each of gate and up in turn, lower address first.
+  kTransposed,   ///< One load for each 64 rows, the gate's first.
+};
+
+/// A tile leaves in chunks, each the result of 32 sums of every thread. They follow one another
+/// along the tile's width: across its columns, or down its tokens in a swapped plan.
+struct Chunks {
+  int count;
+  int whole_count;  ///< The last one may be narrower.
+  int row_step;
+  int column_step;
+  int boxes;  ///< Side by side in one chunk.
+  int box_bytes;
+};
+
 struct StageOperands {
   Bias bias;
-  int block_bytes;   ///< Shared memory for one K block: its tokens, then its weights.
-  int weight_boxes;  ///< Loads that bring one K block of weights; the gate's come first.
-  int weight_box_rows;
+  int block_bytes;  ///< Shared memory for one K block: its tokens, then its weights.
+  Chunks chunks;
+  WeightForm weight_form;
   Activation activation;
   bool gated;
-  bool transposed;
 };
 
 struct ChainParameters {
   SignalSlot signals;
   TicketRules rules;
+  Schedule schedule;
   std::uint64_t timeout_ns;
   MissedDeadline* missed_deadline;
   float* partials;
   Bias gate_bias;
-  int token_rows;     ///< Rows of shared memory that a tile's tokens take.
-  bool has_residual;  ///< In the last stage.
-  Schedule schedule;
+  bool is_up_first;                  ///< In interleaved weights.
+  bool has_residual;                 ///< In the last stage.
   StageOperands stages[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
   Probe probe;
 };
@@ -50,7 +68,7 @@ struct StageMaps {
   CUtensorMap input;
   CUtensorMap weight;
   CUtensorMap output;       ///< For whole chunks.
-  CUtensorMap output_tail;  ///< For the narrower last chunk of a tile, which is not swizzled.
+  CUtensorMap output_tail;  ///< For a tile's narrower last chunk.
 };
 
 /// A launch copies its parameters, so short chains pass a short list.

@@ -3,9 +3,13 @@
 // Slots differ in size, so a stage with another tile shape follows without draining the ring. No
 // layout is exchanged: both loaders and the math warps, in both blocks of a cluster, ask for the
 // same sizes in the same order.
+//
+// A lone warp pays about 30 cycles for each branch, and a slot may last only 300. So whole warps
+// run these loops on uniform values, and whatever can be decided per task is.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/chain/block.cuh"
 
@@ -14,19 +18,6 @@ namespace tilepipe::kernels {
 struct Slot {
   std::uint32_t number;
   std::uint32_t offset;
-
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t index() const {
-    return number % kRingSlots;
-  }
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t phase() const {
-    return number / kRingSlots;
-  }
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t address(SharedStorage& shared) const {
-    return ptx::shared_address(shared.ring) + offset;
-  }
-  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& filled(SharedStorage& shared) const {
-    return shared.slot_filled[index()];
-  }
 };
 
 struct RingCursor {
@@ -42,68 +33,176 @@ struct RingCursor {
   }
 };
 
-/// A loader's side of the ring. One thread uses it.
+using SlotBarriers = ptx::Barrier[kRingSlots];
+
+/// Numbers below zero count as over.
+__device__ __forceinline__ void wait_for_slot(SlotBarriers& barriers, std::uint32_t number) {
+  barriers[number % kRingSlots].wait(number / kRingSlots);
+}
+
+/// One operand's part of a K block.
+struct Operand {
+  int offset;
+  int bytes;  ///< That land in this block, whoever loads them. Zero if it needs none.
+};
+
+/// A loader's side of the ring.
+template <Loader kSide>
 class RingWriter {
  public:
-  __device__ __forceinline__ RingWriter(SharedStorage& shared, int loader)
-      : shared_(shared), starts_(shared.slot_starts[loader]) {}
+  __device__ __forceinline__ explicit RingWriter(const Block& block) : block_(block) {}
 
-  /// Waits until the next `bytes` are free in every block of the cluster, and announces that this
-  /// loader's side will bring `expected_bytes` of them.
-  __device__ __forceinline__ Slot acquire(std::uint32_t bytes, std::uint32_t expected_bytes) {
-    const Slot slot = cursor_.advance(bytes);
-    if (slot.offset == 0) lap_start_ += kRingBytes;
-    const std::uint32_t start = lap_start_ + slot.offset;
-    while (oldest_ != slot.number && (slot.number - oldest_ == kRingSlots ||
-                                      start + bytes - starts_[oldest_ % kRingSlots] > kRingBytes)) {
-      wait_for_oldest();
+  /// Bounds how much of the ring this side may have requested but not yet received.
+  __device__ __forceinline__ void set_window(std::uint32_t bytes) {
+    reach_ = block_.lane < kRingSlots ? kRingBytes : bytes;
+  }
+
+  /// Takes one slot, to which `load(target, barrier)` brings `expected_bytes` unless that is zero.
+  template <typename Load>
+  __device__ __forceinline__ void fill(std::uint32_t bytes, std::uint32_t expected_bytes,
+                                       Load load) {
+    const Slot slot = acquire(bytes);
+    if (ptx::elect_one()) {
+      ptx::Barrier& filled = block_.shared.slot_filled[kSide][slot.number % kRingSlots];
+      filled.arrive_expecting(expected_bytes);
+      if (expected_bytes != 0) load(ptx::shared_address(block_.shared.ring) + slot.offset, filled);
     }
-    starts_[slot.index()] = start;
-    slot.filled(shared_).arrive_expecting(expected_bytes);
-    return slot;
+    __syncwarp();
+  }
+
+  /// Fills the slots of K blocks [k_begin, k_end) by `load(for_pair, k, target, barrier)`. The
+  /// blocks of a pair take turns at what they share. `before_slot(k)` runs ahead of each wait for
+  /// room.
+  template <typename Load, typename BeforeSlot>
+  __device__ __forceinline__ void stream(const Task& work, int k_begin, int k_end, Operand operand,
+                                         bool is_shared, Load load, BeforeSlot before_slot) {
+    const int depth = block_.stage(work).plan.slot_depth;
+    const int block_bytes = block_.operands(work).block_bytes;
+    const auto stream_as = [&](auto for_pair) {
+      constexpr int kStep = for_pair.value ? 2 : 1;
+#pragma unroll 1
+      for (int k = k_begin; k < k_end; k += depth) {
+        before_slot(k);
+        const int blocks = smaller(k_end - k, depth);
+        fill(depth * block_bytes, blocks * operand.bytes,
+             [&](std::uint32_t slot, ptx::Barrier& filled) {
+#pragma unroll 1
+               for (int i = (k ^ block_.rank) & (kStep - 1); i < blocks; i += kStep) {
+                 load(for_pair, k + i, slot + i * block_bytes + operand.offset, filled);
+               }
+             });
+      }
+    };
+    if (is_shared) {
+      stream_as(std::true_type{});
+    } else {
+      stream_as(std::false_type{});
+    }
   }
 
   /// After this the other block of the cluster has no arrival left to make here.
   __device__ __forceinline__ void drain() {
-    while (oldest_ != cursor_.number) wait_for_oldest();
+#pragma unroll 1
+    for (int age = kRingSlots; age > 0; --age)
+      wait_for_slot(block_.shared.slot_released, cursor_.number - age);
   }
 
  private:
-  __device__ __forceinline__ void wait_for_oldest() {
-    shared_.slot_released[oldest_ % kRingSlots].wait(oldest_ / kRingSlots);
-    ++oldest_;
+  /// Waits until the next `bytes` are free in every block of the cluster.
+  __device__ __forceinline__ Slot acquire(std::uint32_t bytes) {
+    const Slot slot = cursor_.advance(bytes);
+    if (slot.offset == 0) lap_start_ += kRingBytes;
+    const std::uint32_t start = lap_start_ + slot.offset;
+    // Slots are released in order, so it is enough to wait for the newest one out of reach.
+    const std::uint32_t in_reach = __ballot_sync(~0U, start + bytes - slot_start_ <= reach_);
+    const auto newest_beyond = [&](std::uint32_t lanes) {
+      return slot.number - smaller(__popc(lanes) + 1, kRingSlots);
+    };
+    if (block_.lane % kRingSlots == slot.number % kRingSlots) slot_start_ = start;
+    if constexpr (kSide == kWeightSide) {
+      wait_for_slot(block_.shared.slot_filled[kSide], newest_beyond(in_reach >> kRingSlots));
+    }
+    wait_for_slot(block_.shared.slot_released, newest_beyond(in_reach & ((1U << kRingSlots) - 1)));
+    return slot;
   }
 
-  SharedStorage& shared_;
-  std::uint32_t* starts_;  ///< Of the slots in use, counted along the unrolled ring.
+  const Block& block_;
   RingCursor cursor_;
   std::uint32_t lap_start_ = 0;
-  std::uint32_t oldest_ = 0;
+  /// Each lane remembers where the latest slot on one barrier starts, along the unrolled ring. The
+  /// lower lanes test it against the ring's size, and the upper ones against the window.
+  std::uint32_t slot_start_ = kRingBytes;
+  std::uint32_t reach_ = kRingBytes;
 };
 
-/// A math warp is done with the slot. Either block may load into both, so both are told.
-__device__ __forceinline__ void release(const Block& block, std::uint32_t slot_number) {
-  if (block.lane < block.schedule().cluster_size) {
-    block.shared.slot_released[slot_number % kRingSlots].arrive_in(block.lane);
-  }
-  __syncwarp();
-}
+/// A math warp's side of the ring.
+class RingReader {
+ public:
+  __device__ __forceinline__ explicit RingReader(const Block& block)
+      : shared_(block.shared),
+        lane_(block.lane),
+        is_releaser_(block.lane < block.schedule().cluster_size) {}
 
-/// A slot of split sums holds one chunk of columns.
+  [[nodiscard]] __device__ __forceinline__ bool is_next_filled() const {
+    const std::uint32_t number = cursor_.number;
+    return __all_sync(~0U, shared_.slot_filled[lane_ % kLoaders][number % kRingSlots].has_passed(
+                               number / kRingSlots));
+  }
+
+  __device__ __forceinline__ void wait_for_next() const {
+    wait_for_slot(shared_.slot_filled[kInputSide], cursor_.number);
+    wait_for_slot(shared_.slot_filled[kWeightSide], cursor_.number);
+  }
+
+  /// Moves on to the next slot, which must be filled, and returns its offset in the ring.
+  __device__ __forceinline__ std::uint32_t take(std::uint32_t bytes) {
+    return cursor_.advance(bytes).offset;
+  }
+
+  /// Gives back the slot taken last, or the one `age` before it. Either block may load into both,
+  /// so both are told.
+  __device__ __forceinline__ void release(int age = 0, bool is_due = true) const {
+    if (is_releaser_ && is_due) {
+      shared_.slot_released[(cursor_.number - 1 - age) % kRingSlots].arrive_in(lane_);
+    }
+    __syncwarp();
+  }
+
+  /// For a slot that plain loads have read: its refill must not overtake them.
+  __device__ __forceinline__ void release_after_reading() const {
+    ptx::fence_shared_for_tma();
+    __syncwarp();
+    release();
+  }
+
+  /// Keeps the ring moving for a warp that has no use for these slots.
+  __device__ __forceinline__ void pass_over(int slots, std::uint32_t bytes) {
+#pragma unroll 1
+    for (int slot = 0; slot < slots; ++slot) {
+      wait_for_next();
+      take(bytes);
+      release();
+    }
+  }
+
+ private:
+  SharedStorage& shared_;
+  int lane_;
+  bool is_releaser_;
+  RingCursor cursor_;
+};
+
+/// A slot of split sums holds 64 of the product's width.
 __device__ __forceinline__ int partial_slot_bytes(const Block& block) {
   return block.schedule().partial_rows * kChunkColumns * static_cast<int>(sizeof(float));
 }
 
 __device__ __forceinline__ int partial_slots_per_piece(const StageSchedule& stage) {
-  return ceil_div(stage.plan.tile_width, kChunkColumns);
+  return ceil_div(stage.product_width, kChunkColumns);
 }
 
-__device__ __forceinline__ int residual_slot_bytes(const Block& block) {
-  return block.parameters.token_rows * kBlockRowBytes;
-}
-
-__device__ __forceinline__ int output_chunks(const StageSchedule& stage) {
-  return ceil_div(stage.tile_columns, kChunkColumns);
+__device__ __forceinline__ int residual_slot_bytes(const Chunks& chunks) {
+  return chunks.boxes * chunks.box_bytes;
 }
 
 }  // namespace tilepipe::kernels

@@ -15,24 +15,26 @@ __device__ __forceinline__ void run_store_warp(const Block& block) {
   for (Assignment next = mailbox.take(); next.ticket != kNoTicket; next = mailbox.take()) {
     const Task& work = next.task;
     if (!work.has_tile) continue;
-    const StageSchedule& stage = block.stage(work);
+    const Chunks& chunks = block.operands(work).chunks;
     const StageMaps& maps = block.maps[work.stage];
     const int flag = published_flag(block.schedule(), work);
 
     // The math warps store split sums themselves, and hand over one empty chunk.
-    const int chunks = work.is_finisher ? output_chunks(stage) : 1;
-    for (int chunk = 0; chunk < chunks; ++chunk, ++chunk_count) {
+    const int count = work.is_finisher ? chunks.count : 1;
+    const int boxes = work.is_finisher ? chunks.boxes : 0;
+    if (work.is_finisher && chunks.whole_count > 0) ptx::prefetch_map(maps.output);
+    if (work.is_finisher && chunks.whole_count < count) ptx::prefetch_map(maps.output_tail);
+#pragma unroll 1
+    for (int chunk = 0; chunk < count; ++chunk, ++chunk_count) {
       const std::uint32_t buffer = chunk_count % kChunkBuffers;
-      const bool is_whole = (chunk + 1) * kChunkColumns <= stage.tile_columns;
-      const ptx::Box box{is_whole ? &maps.output : &maps.output_tail,
-                         work.column_tile * stage.tile_columns + chunk * kChunkColumns,
-                         work.row_tile * kTileRows};
-      if (work.is_finisher) ptx::prefetch_map(*box.map);
+      const CUtensorMap& map = chunk < chunks.whole_count ? maps.output : maps.output_tail;
       shared.chunk_filled[buffer].wait(chunk_count / kChunkBuffers);
-      if (work.is_finisher) {
-        ptx::store_box(box, ptx::shared_address(shared.chunks[buffer]));
-        ptx::wait_until_stores_have_read();
+#pragma unroll 1
+      for (int box = 0; box < boxes; ++box) {
+        ptx::store_box(block.chunk_box(map, work, chunk, box),
+                       ptx::shared_address(shared.chunks[buffer]) + box * chunks.box_bytes);
       }
+      ptx::wait_until_stores_have_read();
       shared.chunk_released[buffer].arrive();
     }
 

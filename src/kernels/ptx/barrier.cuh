@@ -83,19 +83,16 @@ __device__ __forceinline__ int uniform(int value) {
   return __shfl_sync(~0U, value, 0);
 }
 
-/// Barrier 0 belongs to __syncthreads().
-__device__ __forceinline__ void sync_warpgroup(int warpgroup) {
-  if (warpgroup == 0) {
-    asm volatile("bar.sync 1, 128;" ::: "memory");
-  } else {
-    asm volatile("bar.sync 2, 128;" ::: "memory");
-  }
+/// Makes this thread's new barriers usable by the cluster once it has met.
+__device__ __forceinline__ void publish_barriers() {
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
 }
 
-/// Meets all threads of the cluster, after which each may use the others' new barriers.
-__device__ __forceinline__ void sync_cluster_after_init() {
-  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+/// The two halves of a meeting of all the cluster's threads. Each thread may work in between.
+__device__ __forceinline__ void arrive_at_cluster() {
   cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+}
+__device__ __forceinline__ void wait_for_cluster() {
   cuda::ptx::barrier_cluster_wait();
 }
 

@@ -26,6 +26,13 @@ struct Box {
   int outer;
 };
 
+/// A box of an interleaved map, named by its first column and its first group of eight rows.
+struct InterleavedBox {
+  const CUtensorMap* map;
+  int column;
+  int row_group;
+};
+
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -39,26 +46,43 @@ __device__ __forceinline__ void prefetch_box(const Box& box, std::uint64_t polic
       : "memory");
 }
 
-/// Elements out of range arrive as zeros, and count on the barrier like the others.
-__device__ __forceinline__ void load_box(std::uint32_t target, const Box& box, Barrier& barrier,
-                                         std::uint64_t policy) {
+__device__ __forceinline__ void prefetch_box(const InterleavedBox& box, std::uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(box.map), "r"(box.inner), "r"(box.outer), "r"(barrier.address()), "l"(policy)
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, 0, 0, %2}], %3;" ::"l"(
+          box.map),
+      "r"(box.column), "r"(box.row_group), "l"(policy)
       : "memory");
 }
 
-/// One read that lands in both blocks of a cluster of two, and counts on both barriers.
-__device__ __forceinline__ void load_box_for_pair(std::uint32_t target, const Box& box,
-                                                  Barrier& barrier, std::uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(target),
-      "l"(box.map), "r"(box.inner), "r"(box.outer), "r"(barrier.address()), "h"(std::uint16_t{3}),
-      "l"(policy)
-      : "memory");
+// clang-format off
+#define TILEPIPE_LOAD_BOX(rank, coordinates, first, second)                                     \
+  if constexpr (kForPair) {                                                                     \
+    asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global"                         \
+                 ".mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"              \
+                 " [%0], [%1, " coordinates "], [%4], %6, %5;"                                  \
+                 ::"r"(target), "l"(box.map), "r"(first), "r"(second), "r"(barrier.address()),  \
+                   "l"(policy), "h"(std::uint16_t{0b11}) : "memory");                           \
+  } else {                                                                                      \
+    asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global"                         \
+                 ".mbarrier::complete_tx::bytes.L2::cache_hint"                                 \
+                 " [%0], [%1, " coordinates "], [%4], %5;"                                      \
+                 ::"r"(target), "l"(box.map), "r"(first), "r"(second), "r"(barrier.address()),  \
+                   "l"(policy) : "memory");                                                     \
+  }
+// clang-format on
+
+/// Elements out of range arrive as zeros, and count on the barrier like the others. A load for a
+/// pair lands in both blocks of the cluster, and counts on both barriers.
+template <bool kForPair = false>
+__device__ __forceinline__ void load_box(std::uint32_t target, const Box& box, Barrier& barrier,
+                                         std::uint64_t policy) {
+  TILEPIPE_LOAD_BOX("2d", "{%2, %3}", box.inner, box.outer)
 }
+
+template <bool kForPair>
+__device__ __forceinline__ void load_box(std::uint32_t target, const InterleavedBox& box,
+                                         Barrier& barrier, std::uint64_t policy){
+    TILEPIPE_LOAD_BOX("4d", "{%2, 0, 0, %3}", box.column, box.row_group)}
 
 __device__ __forceinline__ void load_bytes(std::uint32_t target, const void* source,
                                            std::uint32_t bytes, Barrier& barrier) {

@@ -1,0 +1,95 @@
+#pragma once
+
+#include "kernels/chain/math_task.cuh"
+#include "kernels/element.cuh"
+#include "kernels/ptx/wgmma.cuh"
+
+namespace tilepipe::kernels {
+
+/// The bias of one tile, in one warp's registers. Build it before the main loop, which hides the
+/// loads. Any alignment and stride will do.
+template <DType kDType>
+class TileBias {
+ public:
+  __device__ __forceinline__ explicit TileBias(const MathTask& tile) : tile_(tile) {
+    const bool has_gate_bias =
+        tile.operands.gated && tile.block.parameters.gate_bias.values != nullptr;
+    is_used_ = (has_gate_bias || tile.operands.bias.values != nullptr) && tile.work.is_finisher &&
+               tile.is_active;
+    if (!is_used_) return;
+    if (tile.is_swapped) {
+      fetch_for_rows();
+    } else {
+      fetch_for_width();
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void add_to(ptx::Sums& sums) const {
+    if (!is_used_) return;
+    if (tile_.is_swapped) {
+      add_to_rows(sums);
+    } else {
+      add_along_width(sums);
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ std::uint16_t fetch(bool is_gate, int in_tile) const {
+    const Bias& bias = is_gate ? tile_.block.parameters.gate_bias : tile_.operands.bias;
+    const int column = tile_.block.first_column(tile_.work) + in_tile;
+    const bool exists = bias.values != nullptr && column < tile_.stage.outputs;
+    return exists ? __ldcg(bias.values + column * bias.stride) : std::uint16_t{0};
+  }
+
+  /// A thread's two rows are two columns, or the gate and the up of one.
+  __device__ __forceinline__ void fetch_for_rows() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool gated = tile_.operands.gated;
+      bits_[0][half] = fetch(gated && (half == 1) == tile_.block.parameters.is_up_first,
+                             (gated ? tile_.warp : tile_.warp * 2 + half) * 8 + tile_.lane / 4);
+    }
+  }
+
+  __device__ __forceinline__ void add_to_rows(ptx::Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < kMaxChunks * kChunkSums; ++i) sums[i] += widen(kDType, bits_[0][i / 2 % 2]);
+  }
+
+  /// Each lane holds two adjacent values of every 64.
+  __device__ __forceinline__ void fetch_for_width() {
+    const int gate_columns = tile_.operands.gated ? tile_.stage.tile_columns.value : 0;
+#pragma unroll
+    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+      const int place = chunk * kChunkColumns + tile_.lane * 2;
+      const bool is_gate = place < gate_columns;
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        bits_[chunk][i] = fetch(is_gate, place + i - (is_gate ? 0 : gate_columns));
+    }
+  }
+
+  __device__ __forceinline__ void add_along_width(ptx::Sums& sums) const {
+#pragma unroll
+    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+      if (chunk * kChunkColumns >= tile_.stage.product_width) break;
+      const std::uint32_t own = bits_[chunk][0] | std::uint32_t{bits_[chunk][1]} << 16;
+#pragma unroll
+      for (int group = 0; group < kChunkGroups; ++group) {
+        const float2 bias = unpack<kDType>(__shfl_sync(~0U, own, group * 4 + tile_.lane % 4));
+        float* target = sums + chunk * kChunkSums + group * 4;
+        target[0] += bias.x;
+        target[1] += bias.y;
+        target[2] += bias.x;
+        target[3] += bias.y;
+      }
+    }
+  }
+
+  const MathTask& tile_;
+  bool is_used_;
+  std::uint16_t bits_[kMaxChunks][2] = {};
+};
+
+}  // namespace tilepipe::kernels
