@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bit>
 #include <future>
+#include <iterator>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -68,11 +69,19 @@ class Worker {
     }
   }
 
+  /// The tasks whose inputs never came.
+  [[nodiscard]] const std::vector<Task>& abandoned_tasks() const { return abandoned_tasks_; }
+
  private:
   void run_task(const Task& work, int ticket) {
     record_.drawn_ns = record_.taken_ns = now_ns();
     tile_.begin(work);
-    if (!accumulate(work)) tile_.fill_with_nan();
+    if (!accumulate(work)) {
+      // The output may be x, which the awaited task may still be reading. So nothing is stored,
+      // and nothing is published: the tasks that wait for this one give up too.
+      abandoned_tasks_.push_back(work);
+      return;
+    }
     record_.reduced_ns = now_ns();
     if (probe_.delays(work.stage, ticket)) {
       std::this_thread::sleep_for(std::chrono::nanoseconds(probe_.delay_ns));
@@ -126,7 +135,19 @@ class Worker {
   int thread_;
   Tile tile_;
   TaskRecord record_ = {};
+  std::vector<Task> abandoned_tasks_;
 };
+
+/// Puts NaN in the launch's output tiles that were given up. No worker may still be running.
+void spoil_outputs(const LaunchRequest& request, const std::vector<Task>& abandoned_tasks) {
+  for (const Task& work : abandoned_tasks) {
+    if (!work.is_finisher || work.stage + 1 < request.schedule.stage_count) continue;
+    Tile tile(request);
+    tile.begin(work);
+    tile.fill_with_nan();
+    tile.store_output();
+  }
+}
 
 }  // namespace
 
@@ -159,14 +180,16 @@ void launch(const LaunchRequest& request) {
     for (int index = started++; index < rules.workers; index = started++) {
       worker.run(TicketSource(rules, slot, index));
     }
+    return worker.abandoned_tasks();
   };
   try {
-    std::vector<std::future<void>> others;
+    std::vector<std::future<std::vector<Task>>> others;
     for (int thread = 1; thread < std::min(resident, rules.workers); ++thread) {
       others.push_back(std::async(std::launch::async, run_workers, thread));
     }
-    run_workers(0);
-    for (auto& other : others) other.get();
+    std::vector<Task> abandoned_tasks = run_workers(0);
+    for (auto& other : others) std::ranges::copy(other.get(), std::back_inserter(abandoned_tasks));
+    spoil_outputs(request, abandoned_tasks);
   } catch (...) {  // Out of memory or threads: the draws no longer add up.
     signals.reset(0, 0);
     throw;

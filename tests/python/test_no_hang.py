@@ -122,11 +122,12 @@ def test_a_lost_signal_is_reported_once_and_later_calls_work(tiled_device, sched
     assert_right(with_new_x(block), plan=plan, options=tilepipe.Options(scheduler=scheduler))
 
 
-def test_a_lost_piece_of_a_sum_reaches_the_end_of_a_chain(tiled_device):
+@pytest.mark.parametrize("pipelined", [True, False])
+def test_a_lost_piece_of_a_sum_reaches_the_end_of_a_chain(tiled_device, pipelined):
     """ReLU must not turn the NaN into zero on the way."""
     block = random_chain(tiled_device, 140, [128, 192, 128, 64], activation="relu")
     plan = uniform_plan(3, tile_width=64, splits=2)
-    options = tilepipe.Options(timeout_s=SHORT_TIMEOUT_S)
+    options = tilepipe.Options(timeout_s=SHORT_TIMEOUT_S, pipelined=pipelined)
     result = call_guarded(block, plan=plan, options=options, dropped_ticket=0)
     assert_one_timeout("missed its deadline")
     assert_first_tile_lost(result, block)
