@@ -20,7 +20,9 @@ constexpr std::size_t kMostEntries = 1 << 16;
 
 }  // namespace
 
-Plan cached_plan(const ChainShape& shape, std::string_view gpu_name, int sms, bool pipelined) {
+Plan cached_plan(ChainShape shape, std::string_view gpu_name, int sms, bool pipelined) {
+  // The planner rounds up too, and takes about a millisecond.
+  shape.tokens = round_up(shape.tokens, kTokenWidthStep);
   static std::mutex mutex;
   static std::unordered_multimap<ChainShape, Entry, ChainShapeHash> entries;
   {

@@ -66,17 +66,19 @@ class StageDescriber {
   void describe_output() {
     const bool swapped = schedule_.is_swapped;
     const int columns = stage_.tile_columns.value;
-    const int boxes = swapped ? columns / kChunkColumns : 1;
-    const int box_rows = swapped ? kTileRows / boxes : schedule_.token_box_rows;
+    const int box_columns = swapped ? columns / 2 : kChunkColumns;
+    const int box_rows = swapped ? kWarpgroupRows * kChunkColumns / box_columns
+                                 : smaller(schedule_.token_box_rows, kWarpgroupRows);
     const int extent = swapped ? schedule_.tile_tokens : columns;
-    const int step = swapped ? box_rows : kChunkColumns;
-    operands_.chunks = {ceil_div(extent, step), extent / step, swapped ? step : 0,
-                        swapped ? 0 : step,     boxes,         box_rows * kBlockRowBytes};
+    const int step = swapped ? box_rows : box_columns;
+    operands_.chunks = {ceil_div(extent, step), extent / step, step,
+                        swapped ? box_columns : kWarpgroupRows,
+                        box_rows * box_columns * static_cast<int>(kElementBytes)};
 
     const Matrix& output = bound_.outputs[layer_index_];
-    if (extent >= step) maps_.output = make_tensor_map(output, box_rows, kChunkColumns);
+    if (extent >= step) maps_.output = make_tensor_map(output, box_rows, box_columns);
     if (const int tail = extent % step; tail != 0) {
-      maps_.output_tail = swapped ? make_tensor_map(output, tail, kChunkColumns)
+      maps_.output_tail = swapped ? make_tensor_map(output, tail, box_columns)
                                   : make_tensor_map(output, box_rows, tail);
     }
     const auto& residual = bound_.chain.residual;
@@ -104,7 +106,8 @@ void describe_operands(const LaunchRequest& request, kernels::ChainParameters& p
   parameters.schedule = request.schedule;
   parameters.partials = request.bound.partials;
   parameters.probe = request.probe.value_or(Probe{});
-  parameters.probe.delay_ns = getenv("TP_PF") ? atoi(getenv("TP_PF")) * 1024 : 48 * 1024;
+  parameters.experiment = getenv("TP_X") ? atoi(getenv("TP_X")) : 0;
+  parameters.prefetch = getenv("TP_PF") ? atoi(getenv("TP_PF")) * 1024 : 48 * 1024;
   for (int index = 0; index < request.schedule.stage_count; ++index) {
     StageDescriber(request, index, parameters, maps).describe();
   }

@@ -11,15 +11,41 @@ namespace tilepipe {
 struct Machine {
   std::string name;
   int sms = 0;
+  /// What a kernel that only reads reaches.
   double dram_gb_per_s = 0;
-  /// The best short burst of a 16-bit GEMM, which sets the floor.
+  /// The best short burst of a 16-bit GEMM. With the bandwidth above it sets the floor.
   double peak_tflops = 0;
+
+  double l2_gb_per_s = 0;
+  /// One SM's own limits, with the rest of the GPU idle.
+  double sm_tflops = 0;
+  double sm_load_gb_per_s = 0;
+  double sm_store_gb_per_s = 0;
+
+  /// The rate at which each activity alone would reach the power limit. Their shares add up.
+  double power_tflops = 0;
+  double power_l2_gb_per_s = 0;
+  double power_dram_gb_per_s = 0;
+
+  double launch_us = 0;
+  double signal_us = 0;
+  double load_us = 0;
+  /// The fixed costs of a task, of a ring slot and of a K block.
+  double task_us = 0;
+  double slot_us = 0;
+  double block_us = 0;
+  /// Tasks that start together end this fraction of their time apart, when DRAM is the limit.
+  double finish_spread = 0;
+  /// From a piece's stored sums to the start of its finisher's adding them.
+  double split_us = 0;
+  /// The share that is lost of the time which a stage's last wave leaves to the next stage.
+  double overlap_loss = 0;
 };
 
 /// Parses a machine file. Throws InvalidArgument, which names a wrong or missing field.
 Machine parse_machine(std::string_view json_text);
 
-/// The shipped description that is closest to a GPU of this name, with its real SM count.
+/// The shipped description that is closest to a GPU of this name, with `sms` SMs to use.
 Machine machine_for(std::string_view gpu_name, int sms);
 
 /// The larger of the time to move the fewest bytes and the time to do the arithmetic.

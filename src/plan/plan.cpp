@@ -48,9 +48,16 @@ std::optional<std::string> find_stage_flaw(const Plan& plan, const StagePlan& st
         "slot_depth is {}, but must be a power of two up to {} and let three slots fit the ring",
         stage.slot_depth, kMaxSlotDepth);
   }
-  if (stage.group_rows < 1 || stage.group_rows % plan.cluster_size != 0) {
-    return fmt::format("group_rows is {}, but must be a positive multiple of the cluster size",
+  if (stage.group_rows < 1 || (plan.cluster_size > 1 && stage.group_rows % 2 != 0)) {
+    return fmt::format("group_rows is {}, but must be positive, and even in a cluster",
                        stage.group_rows);
+  }
+  // The second warpgroup releases none of these slots until the first is through them.
+  const int ring_slots =
+      smaller(kRingBytes / (stage.slot_depth * block_bytes(plan, stage, tokens)), kRingSlots);
+  if (stage.stagger_slots < 0 || stage.stagger_slots >= ring_slots) {
+    return fmt::format("stagger_slots is {}, but must be under the {} slots of the ring",
+                       stage.stagger_slots, ring_slots);
   }
   if (stage.window_kib < 1 || stage.window_kib > kRingBytes / 1024) {
     return fmt::format("window_kib is {}, but must be 1 to {}", stage.window_kib,
@@ -72,8 +79,8 @@ std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape) 
     return fmt::format("the plan has {} stages, but the chain has {} layers", plan.stage_count,
                        shape.layer_count);
   }
-  if (plan.cluster_size != 1 && plan.cluster_size != 2) {
-    return fmt::format("cluster_size is {}, but must be 1 or 2", plan.cluster_size);
+  if (plan.cluster_size != 1 && plan.cluster_size != 2 && plan.cluster_size != 4) {
+    return fmt::format("cluster_size is {}, but must be 1, 2 or 4", plan.cluster_size);
   }
   if (plan.token_width < 0 || plan.token_width % kTokenWidthStep != 0 ||
       plan.token_width > smaller(round_up(shape.tokens, kTokenWidthStep), kMaxTileWidth)) {
@@ -105,6 +112,7 @@ std::string describe(const Plan& plan) {
     const StagePlan& stage = plan.stages[index];
     text += fmt::format("{}{}x{}", index == 0 ? "" : " | ", plan.tile_tokens(), stage.tile_width);
     if (plan.cluster_size == 2) text += stage.pairing == Pairing::kSharedWeights ? "w" : "t";
+    if (plan.cluster_size == 4) text += "wt";
     if (stage.splits > 1) text += fmt::format("/{}", stage.splits);
   }
   return text;

@@ -25,10 +25,12 @@ inline constexpr int kMaxSplits = 8;
 inline constexpr int kMaxSlotDepth = 8;
 /// The shared memory through which operands stream.
 inline constexpr int kRingBytes = 192 * 1024;
+inline constexpr int kRingSlots = 16;
 /// One row of one K block.
 inline constexpr int kBlockRowBytes = kBlockK * kElementBytes;
 
-/// Which two tiles a cluster of two takes. Each block loads half of what they have in common.
+/// Which two tiles a cluster of two takes. Each block loads half of what they have in common. A
+/// cluster of four takes two token tiles by two column tiles, and shares both operands.
 enum class Pairing : std::uint8_t {
   kSharedWeights,  ///< Two token tiles of the same columns.
   kSharedTokens,   ///< Two column tiles of the same tokens.
@@ -51,6 +53,9 @@ struct StagePlan {
   /// The KiB of the ring for which weights may be on their way. More than DRAM's latency calls for
   /// only lengthens the queues in which stores, signals and inputs wait too.
   int window_kib = kRingBytes / 1024;
+  /// Slots by which the first warpgroup ends a task ahead of the second, so that each one's
+  /// epilogue runs beside the other's multiplying.
+  int stagger_slots = 0;
 
   friend bool operator==(const StagePlan&, const StagePlan&) = default;
 };

@@ -32,6 +32,7 @@ StagePlan parse_stage(const nlohmann::json& json) {
   stage.slot_depth = integer(json, "slot_depth", stage.slot_depth);
   stage.group_rows = integer(json, "group_rows", stage.group_rows);
   stage.window_kib = integer(json, "window_kib", stage.window_kib);
+  stage.stagger_slots = integer(json, "stagger_slots", stage.stagger_slots);
   stage.stream_weights = json.value("stream_weights", stage.stream_weights);
   const std::string pairing = json.value("pairing", std::string(kSharedWeights));
   if (pairing != kSharedWeights && pairing != kSharedTokens) {
@@ -58,6 +59,7 @@ void to_json(nlohmann::json& json, const Plan& plan) {
          {"group_rows", stage.group_rows},
          {"pairing", stage.pairing == Pairing::kSharedWeights ? kSharedWeights : kSharedTokens},
          {"stream_weights", stage.stream_weights},
+         {"stagger_slots", stage.stagger_slots},
          {"window_kib", stage.window_kib}});
   }
 }

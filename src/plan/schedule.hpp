@@ -22,8 +22,8 @@ struct StageSchedule {
   Divisor splits;
   Divisor split_tickets;  ///< Tickets in one piece of K.
   Divisor group_tickets;  ///< Tickets in a full group of token tiles.
-  Divisor group_rows;
-  Divisor last_group_rows;
+  Divisor strip_tickets;  ///< Tickets in one strip of a full group.
+  Divisor last_strip_tickets;
   int first_ticket;
   int first_tile_flag;
   int first_partial_flag;
@@ -56,7 +56,10 @@ struct Task {
   int k_begin;  ///< In K blocks.
   int k_end;
   int rows;  ///< Tokens that it loads; zero beyond the last token tile.
-  Pairing pairing;
+  /// The block of the cluster that has the same weights is rank ^ weight_partner; zero for none.
+  int weight_partner;
+  int token_partner;
+  bool needs_weights;
   /// False for the spare half of a cluster, which only loads its share of the common operand.
   bool has_tile;
   bool is_finisher;
@@ -88,27 +91,30 @@ TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, int ticket, int rank) {
   const int in_split = in_stage - work.split * stage.split_tickets.value;
   const int group = in_split / stage.group_tickets;
   const int in_group = in_split - group * stage.group_tickets.value;
-  const int first_row = group * stage.group_rows.value;
-  const Divisor group_rows = first_row + stage.group_rows.value <= schedule.row_tiles
-                                 ? stage.group_rows
-                                 : stage.last_group_rows;
-  // A strip is as many columns as a cluster has blocks, and takes one ticket for each token tile.
-  const int strip = in_group / group_rows;
-  const int in_strip = in_group - strip * group_rows.value;
+  const int first_row = group * plan.group_rows;
+  const Divisor strip_tickets = plan.group_rows <= schedule.row_tiles - first_row
+                                    ? stage.strip_tickets
+                                    : stage.last_strip_tickets;
+  // A strip is a cluster's worth of columns. It takes a ticket for each token tile, or for every
+  // two.
+  const int strip = in_group / strip_tickets;
+  const int in_strip = in_group - strip * strip_tickets.value;
 
-  work.row_tile = first_row + in_strip;
-  work.column_tile = strip * schedule.cluster_size + rank;
-  work.pairing = Pairing::kSharedTokens;
-  if (schedule.cluster_size == 2 && plan.pairing == Pairing::kSharedWeights) {
-    if (2 * strip + 1 == stage.column_tiles) {  // The last strip has one column only.
-      work.row_tile = first_row + 2 * in_strip + rank;
-      work.column_tile = 2 * strip;
-      work.pairing = Pairing::kSharedWeights;
-    } else if ((in_strip | 1) < group_rows.value) {  // An odd token tile pairs with itself instead.
-      work.row_tile = first_row + (in_strip & ~1) + rank;
-      work.column_tile = 2 * strip + (in_strip & 1);
-      work.pairing = Pairing::kSharedWeights;
-    }
+  const auto take = [&](int row, int column, int weight_partner, int token_partner) {
+    work.row_tile = first_row + row;
+    work.column_tile = smaller(schedule.cluster_size, 2) * strip + column;
+    work.weight_partner = weight_partner;
+    work.token_partner = token_partner;
+  };
+  const bool pairs_rows = schedule.cluster_size == 2 && plan.pairing == Pairing::kSharedWeights;
+  if (schedule.cluster_size == 4) {
+    take(2 * in_strip + (rank & 1), rank >> 1, 1, 2);
+  } else if (pairs_rows && 2 * strip + 1 == stage.column_tiles) {  // A last strip of one column.
+    take(2 * in_strip + rank, 0, 1, 0);
+  } else if (pairs_rows && (in_strip | 1) < strip_tickets.value) {
+    take((in_strip & ~1) + rank, in_strip & 1, 1, 0);
+  } else {  // Also for an odd token tile that has no other to pair with.
+    take(in_strip, rank, 0, schedule.cluster_size - 1);
   }
 
   const int even_blocks = stage.k_blocks - plan.finisher_lead;
@@ -119,7 +125,8 @@ TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, int ticket, int rank) {
       work.row_tile < schedule.row_tiles
           ? smaller(schedule.tokens - work.row_tile * schedule.tile_tokens, schedule.tile_tokens)
           : 0;
-  work.has_tile = work.rows > 0 && work.column_tile < stage.column_tiles;
+  work.needs_weights = work.column_tile < stage.column_tiles;
+  work.has_tile = work.rows > 0 && work.needs_weights;
   return work;
 }
 

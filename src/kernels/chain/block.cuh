@@ -11,10 +11,10 @@ namespace tilepipe::kernels {
 
 inline constexpr int kMathWarps = 8;
 enum Loader : int { kInputSide, kWeightSide, kLoaders };
-inline constexpr int kRingSlots = 16;
+
 inline constexpr int kMailSlots = 4;
-inline constexpr int kChunkBuffers = 2;
-inline constexpr int kChunkBytes = kTileRows * kChunkColumns * kElementBytes;
+inline constexpr int kChunkBuffers = 4;
+inline constexpr int kChunkBytes = kWarpgroupRows * kChunkColumns * kElementBytes;
 
 /// A task as the scheduler posts it to the other roles.
 struct Assignment {
@@ -32,7 +32,7 @@ struct SharedStorage {
   ptx::Barrier slot_filled[kLoaders][kRingSlots];
   ptx::Barrier slot_released[kRingSlots];
   ptx::Barrier chunk_filled[kChunkBuffers];
-  ptx::Barrier chunk_released[kChunkBuffers];
+
   ptx::Barrier mail_posted[kMailSlots];
   ptx::Barrier mail_read[kMailSlots];
   ptx::Barrier ticket_wanted;
@@ -43,28 +43,32 @@ struct SharedStorage {
 
   /// Set once an input has missed its deadline. From then on every tile is stored as NaN.
   std::uint32_t poisoned;
+  /// Counters, where a waiter may be more than one phase of a barrier away.
+  std::uint32_t chunks_released;
+  std::uint32_t leader_products;  ///< Tasks that the first warpgroup has multiplied.
 
-  /// Call from one whole warp.
-  __device__ __forceinline__ void init(int lane, int cluster_size) {
-    static_assert(kLoaders * kRingSlots == 32);
-    slot_filled[lane / kRingSlots][lane % kRingSlots].init(1);
-    if (lane < kRingSlots) slot_released[lane].init(kMathWarps * cluster_size);
-    if (lane < kChunkBuffers) {
-      chunk_filled[lane].init(kMathWarps);
-      chunk_released[lane].init(1);
+  /// One thread of each math warp sets up a share. Lanes cannot: the instruction is a uniform one,
+  /// and looping it over them takes microseconds.
+  __device__ __forceinline__ void init_share(int warp, int cluster_size) {
+#pragma unroll
+    for (int i = 0; i < kRingSlots / kMathWarps; ++i) {
+      const int slot = warp + i * kMathWarps;
+      slot_filled[kInputSide][slot].init(1);
+      slot_filled[kWeightSide][slot].init(1);
+      slot_released[slot].init(kMathWarps * cluster_size);
     }
-    if (lane < kMailSlots) {
-      mail_posted[lane].init(1);
-      mail_read[lane].init(kMathWarps + kLoaders + 1);  // And the store warp.
-    }
-    if (lane == 0) {
+    static_assert(kChunkBuffers == kMailSlots && kMailSlots < kMathWarps);
+    if (warp < kMailSlots) {
+      chunk_filled[warp].init(kMathWarps / 2);
+      mail_posted[warp].init(1);
+      mail_read[warp].init(kMathWarps + kLoaders + 1);  // And the store warp.
+    } else if (warp == kMailSlots) {
       ticket_wanted.init(cluster_size);
       ticket_received.init(1);
-      poisoned = 0;
+      poisoned = chunks_released = leader_products = 0;
     }
     ptx::publish_barriers();
     ptx::fence_shared_for_tma();
-    __syncwarp();
   }
 };
 static_assert(sizeof(SharedStorage) <= kChainSharedBytes);
@@ -83,8 +87,17 @@ struct Block {
   [[nodiscard]] __device__ __forceinline__ const Schedule& schedule() const {
     return parameters.schedule;
   }
-  [[nodiscard]] __device__ __forceinline__ bool is_paired() const {
-    return schedule().cluster_size == 2;
+  [[nodiscard]] __device__ __forceinline__ bool is_in_cluster() const {
+    return schedule().cluster_size > 1;
+  }
+  /// The number of this block's cluster.
+  [[nodiscard]] __device__ __forceinline__ int worker() const {
+    return static_cast<int>(blockIdx.x) >> schedule().cluster_size / 2;
+  }
+  /// The warpgroups that have a part of the task's tile.
+  [[nodiscard]] __device__ __forceinline__ int warpgroups(const Task& work) const {
+    if (!work.has_tile) return 0;
+    return schedule().is_swapped || work.rows > kWarpgroupRows ? 2 : 1;
   }
   [[nodiscard]] __device__ __forceinline__ const StageSchedule& stage(const Task& work) const {
     return schedule().stages[work.stage];
@@ -102,13 +115,15 @@ struct Block {
   [[nodiscard]] __device__ __forceinline__ int first_column(const Task& work) const {
     return work.column_tile * stage(work).tile_columns.value;
   }
-  /// One box of a chunk of the task's output, or of the residual that goes with it.
+  /// One warpgroup's chunk of the task's output, or of the residual that goes with it.
   [[nodiscard]] __device__ __forceinline__ ptx::Box chunk_box(const CUtensorMap& map,
-                                                              const Task& work, int chunk,
-                                                              int box) const {
+                                                              const Task& work, int warpgroup,
+                                                              int chunk) const {
     const Chunks& chunks = operands(work).chunks;
-    return {&map, first_column(work) + chunk * chunks.column_step + box * kChunkColumns,
-            first_token(work) + chunk * chunks.row_step};
+    const int along = chunk * chunks.step;
+    const int across = warpgroup * chunks.warpgroup_step;
+    return {&map, first_column(work) + (schedule().is_swapped ? across : along),
+            first_token(work) + (schedule().is_swapped ? along : across)};
   }
 
   /// Where the tracer wants the ticket's times, or null.
@@ -120,6 +135,14 @@ struct Block {
     if (TaskRecord* target = record(ticket)) target->*time = now_ns();
   }
 };
+
+#define STAMP(block, i)                                                                        \
+  do {                                                                                         \
+    if ((block).instrumented && ((block).parameters.experiment & 8)) {                         \
+      const auto t_ = now_ns();                                                                \
+      ((std::uint64_t*)(block).parameters.probe.records)[190000 + blockIdx.x * 16 + (i)] = t_; \
+    }                                                                                          \
+  } while (0)
 
 /// A role's view of the scheduler's posts. Each role sees every assignment, in order.
 class Mailbox {
@@ -136,11 +159,12 @@ class Mailbox {
   __device__ __forceinline__ Assignment take_as_warp(int lane) {
     Assignment assignment = peek();
     Task& work = assignment.task;
-    for (int* field : {&assignment.ticket, &work.stage, &work.row_tile, &work.column_tile,
-                       &work.split, &work.k_begin, &work.k_end, &work.rows}) {
+    for (int* field :
+         {&assignment.ticket, &work.stage, &work.row_tile, &work.column_tile, &work.split,
+          &work.k_begin, &work.k_end, &work.rows, &work.weight_partner, &work.token_partner}) {
       *field = ptx::uniform(*field);
     }
-    work.pairing = static_cast<Pairing>(ptx::uniform(static_cast<int>(work.pairing)));
+    work.needs_weights = ptx::uniform(work.needs_weights);
     work.has_tile = ptx::uniform(work.has_tile);
     work.is_finisher = ptx::uniform(work.is_finisher);
     shared_.mail_read[count_++ % kMailSlots].arrive_as_warp(lane);

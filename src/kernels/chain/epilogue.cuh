@@ -28,6 +28,7 @@ class Epilogue {
 
   __device__ __forceinline__ void store(ptx::Sums& sums) {
     const bool adds_residual = tile_.block.adds_residual(tile_.work);
+    writer_.begin(tile_, chunks_.count);
     if (!tile_.is_active) return stand_by(adds_residual);
     if (adds_residual) return store_chunks<Activation::kIdentity, Extra::kResidual>(sums);
     if (!tile_.operands.gated) return store_activated<Extra::kNothing>(sums);
@@ -48,7 +49,7 @@ class Epilogue {
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks_.count; ++chunk) {
       if (adds_residual) ring_.pass_over(1, residual_slot_bytes(chunks_));
-      if (!tile_.work.has_tile) continue;
+      if (!tile_.has_part) continue;
       writer_.acquire();
       writer_.hand_over();
     }
@@ -57,19 +58,18 @@ class Epilogue {
   /// Works out which 16 bytes of a chunk this lane addresses in each part.
   __device__ __forceinline__ void place_matrices() {
     const int lane = tile_.lane;
-    const int warp = tile_.warp;
+    const int warp = tile_.warp % 4;
     const auto swizzled = [&](int row, int group) {
       return row * kBlockRowBytes + (group ^ lane % 8) * 16;
     };
     if (tile_.is_swapped) {
-      // Rows are tokens. Without a gate, each warpgroup's 64 columns make one box.
+      // Rows are tokens. With a gate they are half as wide, and dense.
       const bool gated = tile_.operands.gated;
-      const int first = gated ? swizzled(lane, warp)
-                              : warp / 4 * (kChunkBytes / 2) +
-                                    swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2);
+      const int first = gated ? (lane * 4 + warp) * 16
+                              : swizzled(lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        tail_offsets_[part] = offsets_[part] = first + part * (gated ? 32 : 16) * kBlockRowBytes;
+        tail_offsets_[part] = offsets_[part] = first + part * (kChunkBytes / kParts);
       }
       return;
     }
@@ -149,8 +149,9 @@ class Epilogue {
 
   __device__ __forceinline__ void add_residual(float (&values)[kChunkSums]) {
     ring_.wait_for_next();
-    const std::uint32_t slot =
-        ptx::shared_address(tile_.block.shared.ring) + ring_.take(residual_slot_bytes(chunks_));
+    const std::uint32_t slot = ptx::shared_address(tile_.block.shared.ring) +
+                               ring_.take(residual_slot_bytes(chunks_)) +
+                               tile_.warp / 4 * chunks_.bytes;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       std::uint32_t pairs[4];

@@ -80,14 +80,11 @@ class InputLoader {
     const Task& work = next.task;
     const Schedule& schedule = block_.schedule();
     const int depth = block_.stage(work).plan.slot_depth;
-    const bool is_shared = block_.is_paired() && work.pairing == Pairing::kSharedTokens;
-    const Operand tokens{0, work.rows > 0 ? schedule.token_box_rows * kBlockRowBytes : 0};
+    const Operand tokens{0, work.rows > 0 ? schedule.token_box_rows * kBlockRowBytes : 0,
+                         work.token_partner, policy_};
     const CUtensorMap* map = &block_.maps[work.stage].input;
     const int first_token = block_.first_token(work);
-    const auto load = [&](auto for_pair, int k, std::uint32_t target, ptx::Barrier& filled) {
-      ptx::load_box<for_pair.value>(target, ptx::Box{map, k * kBlockK, first_token}, filled,
-                                    policy_);
-    };
+    const auto boxes = [&](int k, auto use) { use(0, ptx::Box{map, k * kBlockK, first_token}); };
 
     FlagRange flags = input_flags(schedule, work, work.k_begin, work.k_end);
     for (int k = work.k_begin; k < work.k_end;) {
@@ -99,7 +96,7 @@ class InputLoader {
       if (flags.begin < flags.end) {
         k_ready = k + ((blocks_before_flag(schedule, work, flags.begin) - k) & -depth);
       }
-      ring_.stream(work, k, k_ready, tokens, is_shared, load, [](int) {});
+      ring_.stream(work, k, k_ready, tokens, boxes, [](int) {});
       k = k_ready;
     }
   }
@@ -127,16 +124,18 @@ class InputLoader {
 
   __device__ __forceinline__ void load_residual(const Task& work) {
     const Chunks& chunks = block_.operands(work).chunks;
-    const int bytes = residual_slot_bytes(chunks);
+    const int warpgroups = block_.warpgroups(work);
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks.count; ++chunk) {
-      ring_.fill(bytes, work.has_tile ? bytes : 0, [&](std::uint32_t target, ptx::Barrier& filled) {
+      ring_.fill(residual_slot_bytes(chunks), warpgroups * chunks.bytes,
+                 [&](std::uint32_t target, ptx::Barrier& filled) {
 #pragma unroll 1
-        for (int box = 0; box < chunks.boxes; ++box) {
-          ptx::load_box(target + box * chunks.box_bytes,
-                        block_.chunk_box(block_.residual_map, work, chunk, box), filled, policy_);
-        }
-      });
+                   for (int group = 0; group < warpgroups; ++group) {
+                     ptx::load_box(target + group * chunks.bytes,
+                                   block_.chunk_box(block_.residual_map, work, group, chunk),
+                                   filled, policy_);
+                   }
+                 });
     }
   }
 

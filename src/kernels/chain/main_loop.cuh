@@ -15,6 +15,7 @@ struct Product {
   /// Where the 64-row operand and the wide one would lie in a K block at the ring's start.
   std::uint32_t rows_place;
   std::uint32_t wide_place;
+  std::uint32_t keep;  ///< Adds to the sums rather than overwriting them.
 };
 
 template <DType kDType, int kWidth, bool kTransposed>
@@ -24,7 +25,7 @@ __device__ __forceinline__ void multiply_as(const Product& product, RingReader& 
   constexpr int kRowsStep = kStepK * kElementBytes / 16;
   constexpr int kWideStep = kTransposed ? kStepK * kBlockRowBytes / 16 : kRowsStep;
 
-  std::uint32_t keep = 0;
+  std::uint32_t keep = product.keep;
   bool holds_previous = false;
   int left = product.blocks;
   ptx::pin(sums);
@@ -66,34 +67,50 @@ __device__ __forceinline__ void multiply_as(const Product& product, RingReader& 
 
 /// Overwrites the first `product_width / 2` sums with the task's product.
 template <DType kDType>
-__device__ __forceinline__ void multiply(const MathTask& tile, RingReader& ring, ptx::Sums& sums) {
+__device__ __forceinline__ void multiply(const MathTask& tile, std::uint32_t task_number,
+                                         RingReader& ring, ptx::Sums& sums) {
   const int blocks = tile.work.k_end - tile.work.k_begin;
   const int depth = tile.stage.plan.slot_depth;
   const int first_row = tile.warp / 4 * kWarpgroupRows;
-  if (!tile.has_rows_from(first_row)) {
+  if (!tile.has_part) {
     ring.pass_over(ceil_div(blocks, depth), depth * tile.operands.block_bytes);
     return;
   }
 
   const std::uint32_t tokens = ptx::shared_address(tile.block.shared.ring);
   const std::uint32_t weights = tokens + tile.block.schedule().token_box_rows * kBlockRowBytes;
-  const Product product{
-      blocks, depth, tile.operands.block_bytes,
+  // The second warpgroup stops short of the last slots until the first is through them.
+  const int late_blocks =
+      ((blocks - 1) & (depth - 1)) + 1 + (tile.stage.plan.stagger_slots - 1) * depth;
+  const bool pauses = first_row > 0 && late_blocks > 0 && late_blocks < blocks;
+  Product product{
+      pauses ? blocks - late_blocks : blocks,
+      depth,
+      tile.operands.block_bytes,
       ptx::operand_place((tile.is_swapped ? weights : tokens) + first_row * kBlockRowBytes),
-      ptx::operand_place(tile.is_swapped ? tokens : weights)};
-  // The wait follows the switch, so that the loop's code is fetched while the data is on its way.
-  if (tile.operands.weight_form == WeightForm::kTransposed) {
-    with_width<kBlockK>(tile.stage.product_width, [&](auto width) {
-      ring.wait_for_next();
-      multiply_as<kDType, width.value, true>(product, ring, sums);
-    });
-  } else {
-    with_width<kTokenWidthStep>(tile.stage.product_width, [&](auto width) {
-      ring.wait_for_next();
-      multiply_as<kDType, width.value, false>(product, ring, sums);
-    });
+      ptx::operand_place(tile.is_swapped ? tokens : weights),
+      0};
+#pragma unroll 1
+  for (;;) {
+    // The wait follows the switch, so that the loop's code is fetched while the data is on its way.
+    if (tile.operands.weight_form == WeightForm::kTransposed) {
+      with_width<kBlockK>(tile.stage.product_width, [&](auto width) {
+        ring.wait_for_next();
+        multiply_as<kDType, width.value, true>(product, ring, sums);
+      });
+    } else {
+      with_width<kTokenWidthStep>(tile.stage.product_width, [&](auto width) {
+        ring.wait_for_next();
+        multiply_as<kDType, width.value, false>(product, ring, sums);
+      });
+    }
+    ring.release();
+    if (!pauses || product.keep != 0) break;
+    ptx::wait_for_count(tile.block.shared.leader_products, task_number);
+    product.blocks = late_blocks;
+    product.keep = 1;
   }
-  ring.release();
+  if (tile.warp == 0) ptx::set_count(tile.block.shared.leader_products, task_number);
 }
 
 }  // namespace tilepipe::kernels

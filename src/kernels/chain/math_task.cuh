@@ -23,12 +23,8 @@ struct MathTask {
         warp(warp),
         lane(block.lane),
         is_swapped(block.schedule().is_swapped),
-        is_active(has_rows_from(warp * kWarpRows)) {}
-
-  /// Whether the side that the warps share out has anything from this row on.
-  [[nodiscard]] __device__ __forceinline__ bool has_rows_from(int row) const {
-    return work.has_tile && (is_swapped || row < work.rows);
-  }
+        has_part(warp / 4 < block.warpgroups(work)),
+        is_active(has_part && (is_swapped || warp * kWarpRows < work.rows)) {}
 
   const Block& block;
   const Task& work;
@@ -37,7 +33,8 @@ struct MathTask {
   int warp;
   int lane;
   bool is_swapped;
-  bool is_active;
+  bool has_part;   ///< Its warpgroup has a part of the tile.
+  bool is_active;  ///< So has the warp itself.
 };
 
 /// Calls `action` with the width as a compile-time constant, by bisection over the multiples of
@@ -56,26 +53,33 @@ __device__ __forceinline__ void with_width(int width, Action action) {
   }
 }
 
-/// A math warp's side of the buffers through which chunks reach the store warp.
+/// A math warp's side of the buffers through which chunks reach the store warp. A task's chunks
+/// take the buffers in turn, all of the first warpgroup's before the second's.
 class ChunkWriter {
  public:
   __device__ __forceinline__ explicit ChunkWriter(const Block& block) : block_(block) {}
 
+  /// Every math warp calls this for every task, with the chunks that a warpgroup has.
+  __device__ __forceinline__ void begin(const MathTask& tile, int count) {
+    next_ = end_ + tile.warp / 4 * count;
+    end_ += block_.warpgroups(tile.work) * count;
+  }
+
   /// Returns the address of the next buffer once it is free.
   __device__ __forceinline__ std::uint32_t acquire() const {
-    const std::uint32_t buffer = count_ % kChunkBuffers;
-    // The phase before the first counts as over.
-    block_.shared.chunk_released[buffer].wait(count_ / kChunkBuffers - 1);
-    return ptx::shared_address(block_.shared.chunks[buffer]);
+    ptx::wait_for_count(block_.shared.chunks_released, is_live ? next_ + 1 - kChunkBuffers : 0);
+    return ptx::shared_address(block_.shared.chunks[next_ % kChunkBuffers]);
   }
 
   __device__ __forceinline__ void hand_over() {
-    block_.shared.chunk_filled[count_++ % kChunkBuffers].arrive_as_warp(block_.lane);
+    block_.shared.chunk_filled[next_++ % kChunkBuffers].arrive_as_warp(is_live ? block_.lane : 1);
   }
+  bool is_live = true;
+  std::uint32_t end_ = 0;
 
  private:
   const Block& block_;
-  std::uint32_t count_ = 0;
+  std::uint32_t next_ = 0;
 };
 
 }  // namespace tilepipe::kernels

@@ -30,15 +30,14 @@ enum class WeightForm : std::uint8_t {
   kTransposed,   ///< One load for each 64 rows, the gate's first.
 };
 
-/// A tile leaves in chunks, each the result of 32 sums of every thread. They follow one another
+/// A tile leaves in chunks, each 32 values of every thread of a warpgroup. They follow one another
 /// along the tile's width: across its columns, or down its tokens in a swapped plan.
 struct Chunks {
   int count;
   int whole_count;  ///< The last one may be narrower.
-  int row_step;
-  int column_step;
-  int boxes;  ///< Side by side in one chunk.
-  int box_bytes;
+  int step;
+  int warpgroup_step;  ///< From the first warpgroup's chunks to the second's, along the other side.
+  int bytes;
 };
 
 struct StageOperands {
@@ -53,6 +52,7 @@ struct StageOperands {
 struct ChainParameters {
   SignalSlot signals;
   TicketRules rules;
+  int prefetch;
   Schedule schedule;
   std::uint64_t timeout_ns;
   MissedDeadline* missed_deadline;
@@ -62,6 +62,7 @@ struct ChainParameters {
   bool has_residual;                 ///< In the last stage.
   StageOperands stages[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
   Probe probe;
+  int experiment;
 };
 
 struct StageMaps {

@@ -43,7 +43,9 @@ __device__ __forceinline__ void wait_for_slot(SlotBarriers& barriers, std::uint3
 /// One operand's part of a K block.
 struct Operand {
   int offset;
-  int bytes;  ///< That land in this block, whoever loads them. Zero if it needs none.
+  int bytes;    ///< That land in this block, whoever loads them. Zero if it needs none.
+  int partner;  ///< As in Task.
+  std::uint64_t policy;
 };
 
 /// A loader's side of the ring.
@@ -70,16 +72,18 @@ class RingWriter {
     __syncwarp();
   }
 
-  /// Fills the slots of K blocks [k_begin, k_end) by `load(for_pair, k, target, barrier)`. The
-  /// blocks of a pair take turns at what they share. `before_slot(k)` runs ahead of each wait for
-  /// room.
-  template <typename Load, typename BeforeSlot>
+  /// Fills the slots of K blocks [k_begin, k_end). `boxes(k, use)` must call `use(offset, box)` for
+  /// each box of a block. Partners take turns at loading for both. `before_slot(k)` runs ahead of
+  /// each wait for room.
+  template <typename Boxes, typename BeforeSlot>
   __device__ __forceinline__ void stream(const Task& work, int k_begin, int k_end, Operand operand,
-                                         bool is_shared, Load load, BeforeSlot before_slot) {
+                                         Boxes boxes, BeforeSlot before_slot) {
     const int depth = block_.stage(work).plan.slot_depth;
     const int block_bytes = block_.operands(work).block_bytes;
-    const auto stream_as = [&](auto for_pair) {
-      constexpr int kStep = for_pair.value ? 2 : 1;
+    const int turn = (block_.rank & operand.partner) != 0 ? 1 : 0;
+    const std::uint16_t receivers = 1 << block_.rank | 1 << (block_.rank ^ operand.partner);
+    const auto stream_as = [&](auto shared) {
+      constexpr bool kShared = shared.value;
 #pragma unroll 1
       for (int k = k_begin; k < k_end; k += depth) {
         before_slot(k);
@@ -87,13 +91,16 @@ class RingWriter {
         fill(depth * block_bytes, blocks * operand.bytes,
              [&](std::uint32_t slot, ptx::Barrier& filled) {
 #pragma unroll 1
-               for (int i = (k ^ block_.rank) & (kStep - 1); i < blocks; i += kStep) {
-                 load(for_pair, k + i, slot + i * block_bytes + operand.offset, filled);
+               for (int i = kShared ? (k ^ turn) & 1 : 0; i < blocks; i += kShared ? 2 : 1) {
+                 boxes(k + i, [&](int offset, const auto& box) {
+                   ptx::load_box<kShared>(slot + i * block_bytes + operand.offset + offset, box,
+                                          filled, operand.policy, receivers);
+                 });
                }
              });
       }
     };
-    if (is_shared) {
+    if (operand.partner != 0) {
       stream_as(std::true_type{});
     } else {
       stream_as(std::false_type{});
@@ -202,7 +209,7 @@ __device__ __forceinline__ int partial_slots_per_piece(const StageSchedule& stag
 }
 
 __device__ __forceinline__ int residual_slot_bytes(const Chunks& chunks) {
-  return chunks.boxes * chunks.box_bytes;
+  return 2 * chunks.bytes;
 }
 
 }  // namespace tilepipe::kernels

@@ -9,9 +9,7 @@ namespace tilepipe::kernels {
 class SchedulerRole {
  public:
   __device__ __forceinline__ explicit SchedulerRole(const Block& block)
-      : block_(block),
-        source_(block.parameters.rules, block.parameters.signals,
-                static_cast<int>(blockIdx.x) >> (block.is_paired() ? 1 : 0)) {
+      : block_(block), source_(block.parameters.rules, block.parameters.signals, block.worker()) {
     if (block.instrumented) start_ns_ = now_ns();
   }
 
@@ -27,7 +25,9 @@ class SchedulerRole {
       } else {
         receive(count);
       }
+      if (count == 0) STAMP(block_, 4);
       post(count);
+      if (count == 0) STAMP(block_, 5);
       if (ticket_ == kNoTicket) return;
     }
   }
@@ -38,12 +38,16 @@ class SchedulerRole {
     if (count > 0) {
       // Drawing no earlier than the loaders ask keeps the work with whoever is free first. Both
       // blocks ask, which also shows that the second has taken the previous ticket.
-      shared.ticket_wanted.wait(count - 1);
+      if (block_.parameters.experiment & 4)
+        shared.ticket_wanted.wait_long(count - 1, true);
+      else
+        shared.ticket_wanted.wait(count - 1);
       ticket_ = source_.next();
     }
     epoch_ = source_.epoch();
-    if (block_.is_paired()) {
-      ptx::send_to(1, &shared.received_ticket,
+#pragma unroll 1
+    for (int rank = 1; rank < block_.schedule().cluster_size; ++rank) {
+      ptx::send_to(rank, &shared.received_ticket,
                    std::uint64_t{epoch_} << 32 | static_cast<std::uint32_t>(ticket_),
                    shared.ticket_received);
     }
@@ -52,7 +56,10 @@ class SchedulerRole {
   __device__ __forceinline__ void receive(std::uint32_t count) {
     SharedStorage& shared = block_.shared;
     shared.ticket_received.arrive_expecting(sizeof(shared.received_ticket));
-    shared.ticket_received.wait(count);
+    if (block_.parameters.experiment & 4)
+      shared.ticket_received.wait_long(count, true);
+    else
+      shared.ticket_received.wait(count);
     ticket_ = static_cast<int>(shared.received_ticket);
     epoch_ = static_cast<std::uint32_t>(shared.received_ticket >> 32);
   }

@@ -15,7 +15,8 @@ __device__ __forceinline__ int partial_group_stride(const MathTask& tile) {
 
 __device__ __forceinline__ void store_partial(const MathTask& tile, ChunkWriter& chunks,
                                               const ptx::Sums& sums) {
-  if (!tile.work.has_tile) return;
+  chunks.begin(tile, 1);
+  if (!tile.has_part) return;
   if (tile.is_active) {
     float* piece = tile.block.parameters.partials +
                    partial_offset(tile.block.schedule(), tile.work, tile.work.split);

@@ -21,22 +21,29 @@ __device__ __forceinline__ void run_store_warp(const Block& block) {
 
     // The math warps store split sums themselves, and hand over one empty chunk.
     const int count = work.is_finisher ? chunks.count : 1;
-    const int boxes = work.is_finisher ? chunks.boxes : 0;
     if (work.is_finisher && chunks.whole_count > 0) ptx::prefetch_map(maps.output);
     if (work.is_finisher && chunks.whole_count < count) ptx::prefetch_map(maps.output_tail);
 #pragma unroll 1
-    for (int chunk = 0; chunk < count; ++chunk, ++chunk_count) {
-      const std::uint32_t buffer = chunk_count % kChunkBuffers;
-      const CUtensorMap& map = chunk < chunks.whole_count ? maps.output : maps.output_tail;
-      shared.chunk_filled[buffer].wait(chunk_count / kChunkBuffers);
+    for (int warpgroup = 0; warpgroup < block.warpgroups(work); ++warpgroup) {
 #pragma unroll 1
-      for (int box = 0; box < boxes; ++box) {
-        ptx::store_box(block.chunk_box(map, work, chunk, box),
-                       ptx::shared_address(shared.chunks[buffer]) + box * chunks.box_bytes);
+      for (int chunk = 0; chunk < count; ++chunk) {
+        const std::uint32_t buffer = chunk_count % kChunkBuffers;
+        const CUtensorMap& map = chunk < chunks.whole_count ? maps.output : maps.output_tail;
+        if (block.parameters.experiment & 4)
+          shared.chunk_filled[buffer].wait_long(chunk_count / kChunkBuffers, true);
+        else
+          shared.chunk_filled[buffer].wait(chunk_count / kChunkBuffers);
+        if (work.is_finisher) {
+          ptx::store_box(block.chunk_box(map, work, warpgroup, chunk),
+                         ptx::shared_address(shared.chunks[buffer]));
+          ptx::wait_until_stores_have_read<1>();
+          ptx::set_count(shared.chunks_released, chunk_count);
+        }
+        ++chunk_count;
       }
-      ptx::wait_until_stores_have_read();
-      shared.chunk_released[buffer].arrive();
     }
+    ptx::wait_until_stores_have_read<0>();
+    ptx::set_count(shared.chunks_released, chunk_count);
 
     // Published before this role looks at another task, which might wait for this one.
     if (flag >= 0 &&

@@ -40,10 +40,10 @@ __device__ __forceinline__ void with_weight_boxes(const Block& block, const Task
 /// Starts DRAM on the first tasks' weights before any ticket is drawn. The block takes its own
 /// number as the ticket: whoever draws that one finds its weights in L2.
 __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
-  const int kPrefetchBytes = block.parameters.probe.delay_ns;
+  const int kPrefetchBytes = block.parameters.prefetch;
   const Schedule& schedule = block.schedule();
-  const int ticket = static_cast<int>(blockIdx.x) >> (block.is_paired() ? 1 : 0);
-  const Task work = task(schedule, ticket, block.rank);
+
+  const Task work = task(schedule, block.worker(), block.rank);
   const StagePlan& plan = block.stage(work).plan;
   const std::uint64_t policy = ptx::cache_policy(plan.stream_weights);
   // Later token tiles read the same weights as the first.
@@ -62,16 +62,17 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
   // The next ticket is asked for this many slots before a task's end, to hide the draw.
   constexpr int kSlotsAhead = 2;
   Mailbox mailbox(block.shared);
+  bool first = true;
   RingWriter<kWeightSide> ring(block);
   for (;;) {
     const Assignment next = mailbox.take_as_warp(block.lane);
     if (next.ticket == kNoTicket) break;
     const Task& work = next.task;
     const StageSchedule& stage = block.stage(work);
-    const bool is_shared = work.pairing == Pairing::kSharedWeights;
+
     const Operand weights{block.schedule().token_box_rows * kBlockRowBytes,
-                          is_shared || work.has_tile ? stage.plan.tile_width * kBlockRowBytes : 0};
-    const std::uint64_t policy = ptx::cache_policy(stage.plan.stream_weights);
+                          work.needs_weights ? stage.plan.tile_width * kBlockRowBytes : 0,
+                          work.weight_partner, ptx::cache_policy(stage.plan.stream_weights)};
     ring.set_window(stage.plan.window_kib * 1024);
 
     int ask_from = work.k_end - kSlotsAhead * stage.plan.slot_depth;
@@ -80,13 +81,10 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
       __syncwarp();
       if (k >= ask_from) ask_from = work.k_end;
     };
+    if (first) STAMP(block, 6);
+    first = false;
     with_weight_boxes(block, work, [&](auto boxes) {
-      const auto load = [&](auto for_pair, int k, std::uint32_t target, ptx::Barrier& filled) {
-        boxes(k, [&](int offset, const auto& box) {
-          ptx::load_box<decltype(for_pair)::value>(target + offset, box, filled, policy);
-        });
-      };
-      ring.stream(work, work.k_begin, work.k_end, weights, is_shared, load, ask_in_time);
+      ring.stream(work, work.k_begin, work.k_end, weights, boxes, ask_in_time);
     });
 
     const auto leave_to_input_loader = [&](int slots, int bytes) {
@@ -101,7 +99,7 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
       leave_to_input_loader(chunks.count, residual_slot_bytes(chunks));
     }
   }
-  if (block.is_paired()) ring.drain();
+  if (block.is_in_cluster()) ring.drain();
 }
 
 }  // namespace tilepipe::kernels

@@ -61,6 +61,12 @@ class Barrier {
     }
   }
 
+  /// For a wait that lasts as long as a task: the thread sleeps instead of drawing power.
+  __device__ __forceinline__ void wait_long(std::uint32_t phase, bool really) {
+    while (!cuda::ptx::mbarrier_try_wait_parity(&state_, phase & 1, really ? 1000000U : 0U)) {
+    }
+  }
+
   [[nodiscard]] __device__ __forceinline__ std::uint32_t address() const {
     return shared_address(this);
   }
@@ -68,6 +74,24 @@ class Barrier {
  private:
   std::uint64_t state_;
 };
+
+/// Waits until a counter in shared memory, which only grows, has reached `value`. Call from a whole
+/// warp.
+__device__ __forceinline__ void wait_for_count(const std::uint32_t& counter, std::uint32_t value) {
+  std::uint32_t seen;
+  do {
+    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];"
+                 : "=r"(seen)
+                 : "r"(shared_address(&counter))
+                 : "memory");
+  } while (__any_sync(~0U, static_cast<std::int32_t>(seen - value) < 0));
+}
+
+/// It hands over no data, so it needs no fence.
+__device__ __forceinline__ void set_count(std::uint32_t& counter, std::uint32_t value) {
+  asm volatile("st.relaxed.cta.shared.u32 [%0], %1;" ::"r"(shared_address(&counter)), "r"(value)
+               : "memory");
+}
 
 /// True in one lane of a converged warp, always the same one. Unlike a test of the lane number, it
 /// tells the compiler that what follows is uniform.

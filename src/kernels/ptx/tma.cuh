@@ -56,12 +56,12 @@ __device__ __forceinline__ void prefetch_box(const InterleavedBox& box, std::uin
 
 // clang-format off
 #define TILEPIPE_LOAD_BOX(rank, coordinates, first, second)                                     \
-  if constexpr (kForPair) {                                                                     \
+  if constexpr (kShared ) {                                                                     \
     asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global"                         \
                  ".mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"              \
                  " [%0], [%1, " coordinates "], [%4], %6, %5;"                                  \
                  ::"r"(target), "l"(box.map), "r"(first), "r"(second), "r"(barrier.address()),  \
-                   "l"(policy), "h"(std::uint16_t{0b11}) : "memory");                           \
+                   "l"(policy), "h"(receivers)           : "memory");                           \
   } else {                                                                                      \
     asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global"                         \
                  ".mbarrier::complete_tx::bytes.L2::cache_hint"                                 \
@@ -71,18 +71,20 @@ __device__ __forceinline__ void prefetch_box(const InterleavedBox& box, std::uin
   }
 // clang-format on
 
-/// Elements out of range arrive as zeros, and count on the barrier like the others. A load for a
-/// pair lands in both blocks of the cluster, and counts on both barriers.
-template <bool kForPair = false>
+/// Elements out of range arrive as zeros, and count on the barrier like the others. A shared load
+/// lands in each block of the cluster whose bit is set in `receivers`, and counts on its barrier.
+template <bool kShared = false>
 __device__ __forceinline__ void load_box(std::uint32_t target, const Box& box, Barrier& barrier,
-                                         std::uint64_t policy) {
-  TILEPIPE_LOAD_BOX("2d", "{%2, %3}", box.inner, box.outer)
+                                         std::uint64_t policy, std::uint16_t receivers = 0) {
+  TILEPIPE_LOAD_BOX("2d", "{%2, %3}", box.inner, box.outer);
 }
 
-template <bool kForPair>
+template <bool kShared>
 __device__ __forceinline__ void load_box(std::uint32_t target, const InterleavedBox& box,
-                                         Barrier& barrier, std::uint64_t policy){
-    TILEPIPE_LOAD_BOX("4d", "{%2, 0, 0, %3}", box.column, box.row_group)}
+                                         Barrier& barrier, std::uint64_t policy,
+                                         std::uint16_t receivers) {
+  TILEPIPE_LOAD_BOX("4d", "{%2, 0, 0, %3}", box.column, box.row_group);
+}
 
 __device__ __forceinline__ void load_bytes(std::uint32_t target, const void* source,
                                            std::uint32_t bytes, Barrier& barrier) {
@@ -102,9 +104,11 @@ __device__ __forceinline__ void store_box(const Box& box, std::uint32_t source) 
   cuda::ptx::cp_async_bulk_commit_group();
 }
 
-/// This thread's stores have read their shared memory. They may not have reached global memory.
+/// All but this thread's last `kPending` stores have read their shared memory. They may not have
+/// reached global memory.
+template <int kPending>
 __device__ __forceinline__ void wait_until_stores_have_read() {
-  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
 }
 
 /// This thread's stores are complete, so a release can publish them.

@@ -1,0 +1,262 @@
+#include "plan/cost_model.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "plan/task_cost.hpp"
+
+namespace tilepipe {
+namespace {
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
+constexpr double kTolerance = 1e-6;
+
+struct Cohort {
+  int workers = 0;
+  double free_at_us = 0;  ///< While it has no task.
+  bool is_busy = false;
+  Task work = {};  ///< Its last ticket's.
+  int last_ticket = 0;
+  double started_us = 0;
+  double loaded = 0;    ///< The K block that its weights have reached.
+  double block_us = 0;  ///< Its own pace, with the task's fixed costs spread over its blocks.
+  double load_limit = 0;
+};
+
+/// Tickets up to this one are published at this time.
+struct Publication {
+  int last_ticket;
+  double time_us;
+};
+
+class Playback {
+ public:
+  Playback(const Machine& machine, const ChainShape& shape, const Schedule& schedule)
+      : machine_(machine),
+        schedule_(schedule),
+        workers_(std::max(1, machine.sms / schedule.cluster_size)) {
+    for (int stage = 0; stage < schedule.stage_count; ++stage) {
+      costs_[stage] =
+          task_cost(machine, schedule, stage, shape.layers()[schedule.first_layer + stage]);
+    }
+    cohorts_.reserve(16);
+    published_.reserve(32);
+    cohorts_.push_back({.workers = workers_});
+  }
+
+  double run() {
+    while (!cohorts_.empty()) {
+      hand_out_tickets();
+      advance();
+      finish_tasks();
+    }
+    return machine_.launch_us + skipped_us_ + end_us_ + machine_.overlap_loss * overlapped_us();
+  }
+
+ private:
+  [[nodiscard]] const StageSchedule& stage_of(const Cohort& cohort) const {
+    return schedule_.stages[cohort.work.stage];
+  }
+
+  /// Real tasks drift apart, so the next stage uses less of a partial wave than cohorts would.
+  [[nodiscard]] double overlapped_us() const {
+    double total_us = 0;
+    for (int index = 0; index + 1 < schedule_.stage_count; ++index) {
+      const StageSchedule& stage = schedule_.stages[index];
+      const int tickets = stage.split_tickets.value * stage.plan.splits;
+      if (tickets <= workers_) continue;
+      const double spare = static_cast<double>(round_up(tickets, workers_) - tickets) / workers_;
+      total_us += spare * costs_[index].block_us * stage.k_blocks / stage.plan.splits;
+    }
+    return total_us;
+  }
+
+  [[nodiscard]] static double slowdown(const Demand& load) {
+    // Shared resources saturate more sharply than an SM's own limits.
+    return std::sqrt(
+        soft_max(1, load.dram * load.dram, load.l2 * load.l2, load.power * load.power));
+  }
+
+  [[nodiscard]] double fixed_us(const Task& work) const {
+    const TaskCost& cost = costs_[work.stage];
+    return work.is_finisher ? cost.output_us + work.split * cost.partial_load_us
+                            : cost.partial_store_us;
+  }
+
+  void add_demand(Demand& load, const Cohort& cohort, int workers) const {
+    const Demand& demand = costs_[cohort.work.stage].block_demand;
+    const double blocks_per_us = workers / cohort.block_us;
+    load = {load.dram + blocks_per_us * demand.dram, load.l2 + blocks_per_us * demand.l2,
+            load.power + blocks_per_us * demand.power};
+  }
+
+  void hand_out_tickets() {
+    for (std::size_t i = 0; i < cohorts_.size() && next_ticket_ < schedule_.ticket_count; ++i) {
+      Cohort cohort = cohorts_[i];
+      if (cohort.is_busy || cohort.free_at_us > now_us_ + kTolerance) continue;
+      cohort.work = task(schedule_, next_ticket_, 0);
+      const StageSchedule& stage = stage_of(cohort);
+      const int blocks = cohort.work.k_end - cohort.work.k_begin;
+      cohort.block_us = costs_[cohort.work.stage].block_us + fixed_us(cohort.work) / blocks;
+      const int piece_end =
+          stage.first_ticket + (cohort.work.split + 1) * stage.split_tickets.value;
+
+      // Whole waves in the middle of a long stage leave the cohorts as they found them.
+      if (const int waves = (piece_end - next_ticket_) / workers_ - 2; waves > 0) {
+        Demand load;
+        add_demand(load, cohort, workers_);
+        skipped_us_ += waves * blocks * cohort.block_us * slowdown(load);
+        next_ticket_ += waves * workers_;
+        published_.push_back({next_ticket_ - 1, -kNever});
+      }
+      const int spare = cohort.workers - std::min(cohort.workers, piece_end - next_ticket_);
+      cohort.workers -= spare;
+      next_ticket_ += cohort.workers;
+      cohort.last_ticket = next_ticket_ - 1;
+      cohort.work = task(schedule_, cohort.last_ticket, 0);
+      cohort.is_busy = true;
+      cohort.started_us = now_us_;
+      cohort.loaded = cohort.work.k_begin;
+      cohorts_[i] = cohort;
+      if (spare > 0) cohorts_.push_back({.workers = spare});
+    }
+    if (next_ticket_ == schedule_.ticket_count) {
+      std::erase_if(cohorts_, [](const Cohort& cohort) { return !cohort.is_busy; });
+    }
+  }
+
+  /// How far along K the cohort's input reaches once tickets up to `last_ticket` are published.
+  [[nodiscard]] double input_reach(const Cohort& cohort, int last_ticket) const {
+    const StageSchedule& stage = stage_of(cohort);
+    if (last_ticket + 1 >= stage.first_ticket) return kNever;
+    const StageSchedule& source = schedule_.stages[cohort.work.stage - 1];
+    const int before_group =
+        cohort.work.row_tile / source.plan.group_rows * source.group_tickets.value;
+    const int in_group =
+        std::min(source.group_tickets.value, source.split_tickets.value - before_group);
+    const int done =
+        last_ticket + 1 - (stage.first_ticket - source.split_tickets.value) - before_group;
+    return std::max(0.0, static_cast<double>(stage.k_blocks) * done / in_group);
+  }
+
+  /// The last ticket up to which all of those below `bound` are published by `time_us`.
+  [[nodiscard]] int published_up_to(int bound, double time_us) const {
+    int last = -1;
+    for (const Publication& each : published_) {
+      if (each.last_ticket < bound && each.time_us <= time_us + kTolerance)
+        last = std::max(last, each.last_ticket);
+    }
+    return last;
+  }
+
+  /// Moves time on to the next moment at which some cohort's state changes.
+  void advance() {
+    Demand load;
+    double step_us = kNever;
+    const auto wake_at = [&](double time_us) {
+      if (time_us > now_us_ + kTolerance) step_us = std::min(step_us, time_us - now_us_);
+    };
+    for (Cohort& cohort : cohorts_) {
+      if (!cohort.is_busy) {
+        wake_at(cohort.free_at_us);
+        continue;
+      }
+      const double reach =
+          input_reach(cohort, published_up_to(stage_of(cohort).first_ticket, now_us_));
+      cohort.load_limit =
+          std::min<double>(cohort.work.k_end, std::max<double>(reach, cohort.work.k_begin) +
+                                                  costs_[cohort.work.stage].ring_blocks);
+      if (is_loading(cohort)) add_demand(load, cohort, cohort.workers);
+    }
+    for (const Publication& each : published_) wake_at(each.time_us);
+
+    const double pace = slowdown(load);
+    for (const Cohort& cohort : cohorts_) {
+      if (is_loading(cohort)) {
+        step_us = std::min(step_us, (cohort.load_limit - cohort.loaded) * cohort.block_us * pace);
+      }
+    }
+    if (step_us == kNever) return;
+    for (Cohort& cohort : cohorts_) {
+      if (is_loading(cohort)) cohort.loaded += step_us / (cohort.block_us * pace);
+    }
+    now_us_ += step_us;
+    dram_share_ = load.dram / pace;
+  }
+
+  [[nodiscard]] static bool is_loading(const Cohort& cohort) {
+    return cohort.is_busy && cohort.loaded < cohort.load_limit - kTolerance;
+  }
+
+  /// When the cohort's product can end, given when each slice of its input was published.
+  [[nodiscard]] double multiplied_us(const Cohort& cohort) const {
+    const int bound = stage_of(cohort).first_ticket;
+    double end_us = now_us_;
+    double reach = input_reach(cohort, -1);
+    for (const Publication& each : published_) {
+      if (each.last_ticket >= bound || reach >= cohort.work.k_end) continue;
+      const double further = input_reach(cohort, each.last_ticket);
+      if (further <= std::max<double>(reach, cohort.work.k_begin)) continue;
+      const double blocks = cohort.work.k_end - std::max<double>(reach, cohort.work.k_begin);
+      end_us = std::max(end_us, each.time_us + blocks * costs_[cohort.work.stage].block_us);
+      reach = further;
+    }
+    if (reach < cohort.work.k_end) return kNever;
+    return end_us;
+  }
+
+  /// When the piece before the finisher's has handed over the sums of the cohort's tiles.
+  [[nodiscard]] double partials_ready_us(const Cohort& cohort) const {
+    if (!cohort.work.is_finisher || cohort.work.split == 0) return 0;
+    const StageSchedule& stage = stage_of(cohort);
+    const int needed = cohort.last_ticket - stage.split_tickets.value;
+    const int bound = stage.first_ticket + cohort.work.split * stage.split_tickets.value;
+    double ready_us = kNever;
+    for (const Publication& each : published_) {
+      if (each.last_ticket >= needed && each.last_ticket < bound)
+        ready_us = std::min(ready_us, each.time_us);
+    }
+    return ready_us;
+  }
+
+  void finish_tasks() {
+    for (Cohort& cohort : cohorts_) {
+      if (!cohort.is_busy || cohort.loaded < cohort.work.k_end - kTolerance) continue;
+      const double summed_us = std::max(multiplied_us(cohort), partials_ready_us(cohort));
+      if (summed_us == kNever) continue;
+      const double spread_us = machine_.finish_spread * dram_share_ * (now_us_ - cohort.started_us);
+      const double stored_us = summed_us + fixed_us(cohort.work) + spread_us;
+      published_.push_back(
+          {cohort.last_ticket,
+           stored_us + (cohort.work.is_finisher ? machine_.signal_us : machine_.split_us)});
+      end_us_ = std::max(end_us_, stored_us);
+      cohort.is_busy = false;
+      cohort.free_at_us = summed_us;  // Its pace has paid for the fixed costs.
+    }
+  }
+
+  const Machine& machine_;
+  const Schedule& schedule_;
+  int workers_;
+  std::array<TaskCost, kMaxLayers> costs_ = {};
+  std::vector<Cohort> cohorts_;
+  std::vector<Publication> published_;
+  int next_ticket_ = 0;
+  double now_us_ = 0;
+  double skipped_us_ = 0;
+  double end_us_ = 0;
+  double dram_share_ = 0;
+};
+
+}  // namespace
+
+double predict_us(const Machine& machine, const ChainShape& shape, const Plan& plan,
+                  int first_layer, int layer_count) {
+  const Schedule schedule = make_schedule(shape, plan, first_layer, layer_count);
+  return Playback(machine, shape, schedule).run();
+}
+
+}  // namespace tilepipe

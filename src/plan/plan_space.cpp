@@ -1,0 +1,105 @@
+#include "plan/plan_space.hpp"
+
+#include <algorithm>
+
+namespace tilepipe {
+namespace {
+
+// A slot's fixed cost vanishes at about this size, and smaller ones keep the ring fuller.
+constexpr int kSlotBytes = 40 * 1024;
+// With this much of its weights in flight, half of the SMs can still saturate DRAM.
+constexpr int kWeightWindowKib = 80;
+// A shorter piece of K costs more to hand over than it takes to multiply.
+constexpr int kFewestPieceBlocks = 4;
+
+/// Fills in the settings that follow from the tile's shape.
+StagePlan with_settings(StagePlan stage, const Plan& layout, const ChainShape& shape,
+                        const LayerShape& layer) {
+  const int bytes = block_bytes(layout, stage, shape.tokens);
+  const std::int64_t row_tiles = ceil_div(shape.tokens, layout.tile_tokens());
+  const std::int64_t piece_blocks = ceil_div(layer.inputs, kBlockK) / stage.splits;
+  while (2 * stage.slot_depth <= kMaxSlotDepth && 2 * stage.slot_depth * bytes <= kSlotBytes &&
+         4 * stage.slot_depth <= piece_blocks) {
+    stage.slot_depth *= 2;
+  }
+  // Groups hold about 2048 tokens.
+  stage.group_rows = round_up(ceil_div(2048, layout.tile_tokens()), 2);
+  stage.stream_weights = shape.tokens <= 1024;
+  if (row_tiles == 1) {
+    stage.window_kib =
+        std::min(stage.window_kib, kWeightWindowKib * bytes / (stage.tile_width * kBlockRowBytes));
+  }
+  if (stage.splits > 1 && row_tiles > 1) {
+    stage.finisher_lead = static_cast<int>(std::min<std::int64_t>(8, piece_blocks / 4));
+  }
+  return stage;
+}
+
+}  // namespace
+
+std::vector<Plan> plan_layouts(const ChainShape& shape, const Machine& machine) {
+  const Plan plain{.cluster_size = machine.sms > 1 ? 2 : 1, .stage_count = shape.layer_count};
+  std::vector<Plan> layouts{plain};
+  const auto layers = shape.layers();
+  if (shape.tokens <= kWarpgroupRows || !std::all_of(layers.begin(), layers.end(), can_swap))
+    return layouts;
+
+  // The fewest token tiles that hold the tokens, and the next few counts, each evenly filled.
+  const std::int64_t fewest = ceil_div(shape.tokens, kMaxTileWidth);
+  for (std::int64_t tiles = fewest; tiles <= std::min(fewest + 2, 2 * fewest); ++tiles) {
+    Plan swapped = plain;
+    swapped.token_width =
+        static_cast<int>(round_up(ceil_div(shape.tokens, tiles), kTokenWidthStep));
+    if (swapped.token_width > kWarpgroupRows && swapped != layouts.back())
+      layouts.push_back(swapped);
+  }
+  return layouts;
+}
+
+std::vector<StagePlan> stage_choices(const Plan& layout, const ChainShape& shape, int layer,
+                                     const Machine& machine) {
+  const LayerShape& sizes = shape.layers()[layer];
+  const std::int64_t row_tiles = ceil_div(shape.tokens, layout.tile_tokens());
+  const std::int64_t k_blocks = ceil_div(sizes.inputs, kBlockK);
+  const int step = layout.is_swapped() ? kTileRows : tile_width_step(sizes);
+  const int widest = layout.is_swapped() ? kTileRows : kMaxTileWidth;
+
+  std::vector<StagePlan> choices;
+  for (int width = widest; width >= step; width -= step) {
+    StagePlan stage{.tile_width = width};
+    const std::int64_t tiles = row_tiles * ceil_div(sizes.outputs, tile_columns(stage, sizes));
+    // Narrow tiles and splits serve to fill the SMs, which a few waves do anyway.
+    if (2 * width < widest && tiles > 4 * std::int64_t{machine.sms} && !choices.empty()) break;
+    for (stage.splits = 1; stage.splits <= kMaxSplits; ++stage.splits) {
+      if (stage.splits > 1 && (k_blocks < std::int64_t{stage.splits} * kFewestPieceBlocks ||
+                               tiles * stage.splits > (layer + 1 == shape.layer_count ? 5 : 2) * std::int64_t{machine.sms} / 2)) {
+        break;
+      }
+      stage.pairing = Pairing::kSharedTokens;
+      choices.push_back(with_settings(stage, layout, shape, sizes));
+      if (layout.cluster_size == 2 && row_tiles > 1) {
+        stage.pairing = Pairing::kSharedWeights;
+        choices.push_back(with_settings(stage, layout, shape, sizes));
+      }
+    }
+  }
+  return choices;
+}
+
+std::vector<Plan> setting_variants(const Plan& plan, const ChainShape& shape) {
+  std::vector<Plan> variants;
+  const auto vary = [&](auto change) {
+    Plan variant = plan;
+    std::for_each_n(variant.stages.begin(), variant.stage_count, change);
+    if (variant != plan && !find_flaw(variant, shape)) variants.push_back(variant);
+  };
+  vary([](StagePlan& stage) { stage.stream_weights = !stage.stream_weights; });
+  vary([](StagePlan& stage) { stage.slot_depth *= 2; });
+  vary([](StagePlan& stage) { stage.window_kib = StagePlan().window_kib; });
+  vary([](StagePlan& stage) { stage.finisher_lead += stage.splits > 1 ? 6 : 0; });
+  if (shape.tokens > 1024)
+    vary([](StagePlan& stage) { stage.group_rows = round_up(stage.group_rows / 2, 2); });
+  return variants;
+}
+
+}  // namespace tilepipe
