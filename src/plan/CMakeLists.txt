@@ -1,2 +1,11 @@
-tilepipe_add_part(plan bound_chain.cpp machine.cpp missed_deadline.cpp plan.cpp plan_json.cpp
-                  planner.cpp schedule.cpp)
+tilepipe_add_part(plan bound_chain.cpp checker.cpp machine.cpp missed_deadline.cpp plan.cpp
+                  plan_json.cpp plan_space.cpp planner.cpp cost_model.cpp task_cost.cpp schedule.cpp)
+
+# The machine files are built in, so that the library needs no data at run time.
+foreach(card h100 h200)
+  set(machine_file ${PROJECT_SOURCE_DIR}/machines/${card}.json)
+  file(READ ${machine_file} ${card}_file)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${machine_file})
+endforeach()
+configure_file(shipped_machines.hpp.in ${PROJECT_BINARY_DIR}/generated/plan/shipped_machines.hpp @ONLY)
+target_include_directories(tilepipe_settings INTERFACE ${PROJECT_BINARY_DIR}/generated)
