@@ -7,6 +7,9 @@ from tilepipe import _testing
 
 TILE_ROWS = 128
 BLOCK_K = 64
+# The ring holds this many rows of one K block, in at most RING_SLOTS slots.
+RING_ROWS = 1536
+RING_SLOTS = 16
 RECORD_FIELDS = (
     "worker_start_ns",
     "drawn_ns",
@@ -29,9 +32,14 @@ def uniform_plan(stage_count=2, cluster_size=1, **stage):
     return {"cluster_size": cluster_size, "stages": [stage] * stage_count}
 
 
+def swapped_plan(token_width, stage_count=2, cluster_size=1, **stage):
+    plan = uniform_plan(stage_count, cluster_size, tile_width=TILE_ROWS, **stage)
+    return plan | {"token_width": token_width}
+
+
 def most_records(block, plan):
     """An upper bound on tickets times ranks: it counts a spare row and column, and gated tiles."""
-    rows = ceil_div(len(block["x"]), TILE_ROWS) + 1
+    rows = ceil_div(len(block["x"]), plan.get("token_width") or TILE_ROWS) + 1
     return sum(
         rows * (ceil_div(2 * len(weight), stage["tile_width"]) + 1) * stage.get("splits", 1)
         for weight, stage in zip(weights_of(block), plan["stages"], strict=True)
