@@ -41,10 +41,12 @@ constexpr std::array kRules{
     Rule{"a fence parts the acquire from loads of sums", kAcquire, kGlobalFence, kLoadSums},
 };
 
-/// Accesses too weak for a flag, or that may return data from before the kernel started.
-constexpr std::array<std::string_view, 7> kForbidden{
-    "ld.relaxed.gpu", "st.relaxed.gpu", "ld.volatile.global", "st.volatile.global",
-    "ld.acquire.c",   "st.release.c",   "ld.global.nc"};
+/// Accesses too weak for a flag, or that may return data from before the kernel started. An acquire
+/// at the block's scope is right for shared memory, so only its generic and global forms are here.
+constexpr auto kForbidden = std::to_array<std::string_view>(
+    {"ld.relaxed.gpu", "st.relaxed.gpu", "ld.volatile.global", "st.volatile.global",
+     "ld.acquire.cta.u32", "ld.acquire.cta.global", "ld.acquire.cluster", "st.release.c",
+     "ld.global.nc"});
 
 std::string compiled_ptx() {
   std::ifstream file(PTX_FILE);
@@ -107,6 +109,7 @@ TEST(PtxOrder, WeakerInstructionsAreCaught) {
       {kPublish, "st.release.cta"},
       {kAcquire, "ld.relaxed.gpu"},
       {kAcquire, "ld.acquire.cluster"},
+      {kAcquire, "ld.acquire.cta"},
   };
   for (const auto& [from, to] : weakenings) {
     const std::vector<std::string> weakened = mutants(from, to);
