@@ -32,6 +32,12 @@ constexpr Layout llama() {
   return layout;
 }
 
+constexpr Layout first_gemma() {
+  Layout layout = decoder("gemma", 3072, 24576, 28, {"hidden_act", "gelu_pytorch_tanh"});
+  layout.gelu_means_tanh = true;
+  return layout;
+}
+
 /// From Gemma 2 on, a config may still carry hidden_act, which the model ignores.
 constexpr Layout later_gemma(std::string_view model_type, std::string_view section = {}) {
   Layout layout = decoder(model_type, 2304, 9216, 26, {"hidden_activation", "gelu_pytorch_tanh"});
@@ -60,7 +66,7 @@ constexpr std::array kLayouts = {
     decoder("qwen2", 4096, 22016, 32),
     decoder("qwen3", 4096, 22016, 32),
     decoder("mistral", 4096, 14336, 32),
-    decoder("gemma", 3072, 24576, 28, {"hidden_act", "gelu_pytorch_tanh"}),
+    first_gemma(),
     later_gemma("gemma2"),
     later_gemma("gemma3_text"),
     later_gemma("gemma3", "text_config"),

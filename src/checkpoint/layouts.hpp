@@ -35,6 +35,8 @@ struct Layout {
   std::string_view bias_key = {};
   /// The object in config.json that holds the settings, if they are not at the top.
   std::string_view section = {};
+  /// The model was trained with the tanh form, even where its config says "gelu".
+  bool gelu_means_tanh = false;
 };
 
 std::span<const Layout> layouts();

@@ -82,11 +82,12 @@ std::int64_t read_size(const Path& path, const json& config, Setting<std::int64_
   return static_cast<std::int64_t>(size);
 }
 
-Activation read_activation(const Path& path, const json& config,
-                           Setting<std::string_view> setting) {
+Activation read_activation(const Path& path, const json& config, const Layout& layout) {
+  const Setting<std::string_view>& setting = layout.activation;
   const json fallback = setting.fallback;
   const json* member = find_member(config, setting.key);
   const json& value = member != nullptr ? *member : fallback;
+  if (layout.gelu_means_tanh && value == "gelu") return Activation::kGeluTanh;
   std::vector<std::string_view> known;
   for (const auto& [spelling, activation] : kActivations) {
     if (value.is_string() && value.get<std::string>() == spelling) return activation;
@@ -123,7 +124,7 @@ ModelConfig read_model_config(const Path& folder) {
   }
   BlockShape block{.hidden = read_size(path, *config, layout.hidden),
                    .intermediate = read_size(path, *config, layout.intermediate),
-                   .activation = read_activation(path, *config, layout.activation),
+                   .activation = read_activation(path, *config, layout),
                    .gated = layout.storage != Storage::kConv1d,
                    .bias = read_bias(path, *config, layout)};
   if (block.intermediate == 0) block.intermediate = 4 * block.hidden;

@@ -77,7 +77,7 @@ def compare(cli, tmp_path):
         ("Qwen3ForCausalLM", DECODER | {"mlp_bias": True}, "silu"),  # Qwen ignores this key.
         ("MistralForCausalLM", DECODER, "silu"),
         ("GemmaForCausalLM", DECODER, "gelu_tanh"),
-        ("GemmaForCausalLM", DECODER | {"hidden_act": "gelu", "hidden_activation": None}, "gelu"),
+        ("MistralForCausalLM", DECODER | {"hidden_act": "gelu"}, "gelu"),
         ("Gemma2ForCausalLM", DECODER | {"hidden_act": "silu"}, "gelu_tanh"),
         ("Gemma3ForCausalLM", DECODER | {"hidden_activation": "relu"}, "relu"),
         ("Gemma3ForConditionalGeneration", MULTIMODAL, "gelu_tanh"),
@@ -90,6 +90,13 @@ def compare(cli, tmp_path):
 )
 def test_layout(compare, tmp_path, class_name, settings, activation):
     assert compare(save_model(tmp_path, class_name, settings))["activation"] == activation
+
+
+def test_gelu_in_the_first_gemma_means_the_tanh_form(compare, tmp_path):
+    """The config is edited after saving, as releases of transformers differ on this value."""
+    mlp = save_model(tmp_path, "GemmaForCausalLM", DECODER | {"hidden_act": "gelu_pytorch_tanh"})
+    edit_config(tmp_path, lambda config: config.update(hidden_act="gelu", hidden_activation=None))
+    assert compare(mlp)["activation"] == "gelu_tanh"
 
 
 def test_gemma3_with_newer_names_and_a_config_that_omits_defaults(compare, tmp_path):
