@@ -1,7 +1,8 @@
 # Each target does all its own set-up on Debian or Ubuntu, and skips what is already there.
 #
 #   make demo   run an MLP block on built-in data and check it
-#   make test   run the C++ and Python tests; those that need a GPU are skipped without one
+#   make test   run the C++ and Python tests; those that need a GPU are skipped without one,
+#               and those of two real models (820 MB, fetched once) if the download fails
 #   make lint   check formatting, types and warnings
 
 BUILD ?= build
@@ -32,6 +33,7 @@ test: environment
 	$(PIP_INSTALL) -r scripts/requirements-test.txt & installing=$$!; \
 	  cmake --build $(BUILD); built=$$?; wait $$installing && exit $$built
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(PYTHON) tests/python/real_models.py
 	PYTHONPATH=$(abspath $(BUILD))/python $(PYTHON) -m pytest -q $(PYTEST_FLAGS)
 
 lint: environment

@@ -1,7 +1,9 @@
 """One layer of a published model, with a real sentence's activations and transformers' output.
 
-A sample is a checkpoint folder of a few megabytes, cut from the Hugging Face cache. To run the
-tests on a machine without the models, fill a folder here and point $TILEPIPE_TEST_DATA at a copy:
+As a program, it downloads the models that the Hugging Face cache lacks, about 820 MB in all.
+
+A sample is a checkpoint folder of a few megabytes, cut from that cache. To run the tests on a
+machine without the models, fill a folder here and point $TILEPIPE_TEST_DATA at a copy:
 
     python tests/python/real_models.py FOLDER
 """
@@ -16,6 +18,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 SENTENCE = (
     "The ferry left the harbour an hour late, and by the time it reached the island the last bus "
     "had gone, so we walked the four miles to the village in the dark."
@@ -34,8 +37,21 @@ class RealModel:
         """The whole checkpoint's folder, or None. Nothing is downloaded."""
         from huggingface_hub import try_to_load_from_cache
 
-        weights = try_to_load_from_cache(self.repository, "model.safetensors")
-        return Path(weights).parent if isinstance(weights, str) else None
+        paths = [try_to_load_from_cache(self.repository, file) for file in FILES]
+        return Path(paths[0]).parent if all(isinstance(path, str) for path in paths) else None
+
+    def fetch(self):
+        """Downloads the model if it is missing. A failure only makes its tests skip."""
+        from huggingface_hub import hf_hub_download
+
+        if self.snapshot() is not None:
+            return
+        print(f"downloading {self.repository}", flush=True)
+        try:
+            for file in FILES:
+                hf_hub_download(self.repository, file)
+        except Exception as error:  # The hub, its HTTP client and the disk share no error type.
+            print(f"the tests of {self.repository} will be skipped: {error}")
 
     def sample(self, root):
         """The sample's folder under `root`, made if need be, or None without the model."""
@@ -81,5 +97,7 @@ MODELS = [GPT2, SMOLLM2]
 
 if __name__ == "__main__":
     for real_model in MODELS:
-        made = real_model.sample(Path(sys.argv[1]))
-        print(made or sys.exit(f"{real_model.repository} is not in the Hugging Face cache"))
+        real_model.fetch()
+        if len(sys.argv) > 1:
+            made = real_model.sample(Path(sys.argv[1]))
+            print(made or sys.exit(f"{real_model.repository} is not in the Hugging Face cache"))

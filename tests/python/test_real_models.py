@@ -21,8 +21,7 @@ def model(request):
 
 
 def skip_without(model):
-    files = "config.json model.safetensors tokenizer.json tokenizer_config.json"
-    pytest.skip(f"needs `hf download {model.repository} {files}`")
+    pytest.skip(f"{model.repository} is missing; `python tests/python/real_models.py` downloads it")
 
 
 @pytest.fixture(scope="module")
