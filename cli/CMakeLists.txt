@@ -1,4 +1,3 @@
-find_package(CLI11 REQUIRED)
 include(GNUInstallDirs)
 
 add_executable(
@@ -13,6 +12,8 @@ add_executable(
   report.cpp
   run.cpp
   table.cpp
+  trace.cpp
+  traced_call.cpp
   trial.cpp
   tune.cpp
 )

@@ -25,6 +25,7 @@ void add_verbs(CLI::App& app) {
   add_run(app);
   add_bench(app);
   add_tune(app);
+  add_trace(app);
 }
 
 int run_command(int argc, char** argv) {

@@ -145,8 +145,7 @@ void print_summary(const Problem& problem, const RunFlags& flags, const Trial& t
   table.add_row(
       {"back end", fmt::format("{}{}", trial.route.backend, trial.route.tuned ? ", tuned" : "")});
   if (trial.route.plan) table.add_row({"plan", describe(*trial.route.plan)});
-  table.add_row({"error", fmt::format("{:.2e} against FP32 (limit {:.1e}): {}", trial.error,
-                                      trial.error_limit, trial.passed() ? "ok" : "FAILED")});
+  table.add_row({"error", describe_error(trial)});
   table.add_row({"latency", fmt::format("{:.1f} us", trial.latency_us)});
   if (flags.output && trial.passed()) table.add_row({"output", *flags.output});
   table.print();
@@ -155,27 +154,9 @@ void print_summary(const Problem& problem, const RunFlags& flags, const Trial& t
 nlohmann::ordered_json report_fields(const Model& model, std::int64_t layer, const Trial& trial) {
   using Json = nlohmann::ordered_json;
   Json fields = to_json(model);
-  fields.update({{"layer", model.folder ? Json(layer) : Json()},
-                 {"tokens", trial.tokens},
-                 {"dtype", name(trial.dtype)},
-                 {"backend", trial.route.backend},
-                 {"plan", trial.route.plan ? Json(describe(*trial.route.plan)) : Json()},
-                 {"tuned", trial.route.tuned},
-                 {"relative_error", trial.error},
-                 {"error_limit", trial.error_limit},
-                 {"passed", trial.passed()},
-                 {"latency_us", trial.latency_us}});
+  fields["layer"] = model.folder ? Json(layer) : Json();
+  fields.update(to_json(trial));
   return fields;
-}
-
-std::string explain_failure(const Trial& trial) {
-  if (std::isfinite(trial.error)) {
-    return fmt::format("the error against FP32 is {:.2e}, over the limit of {:.1e}", trial.error,
-                       trial.error_limit);
-  }
-  return fmt::format(
-      "the result holds NaN or infinity{}",
-      trial.dtype == DType::kFloat16 ? "; if fp16 overflowed, try --dtype bf16" : "");
 }
 
 void run_verb(const CLI::App& verb, RunFlags& flags) {

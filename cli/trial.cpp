@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+#include <nlohmann/json.hpp>
+
 #include "cuda/memory.hpp"
 #include "tune/reference.hpp"
 #include "tune/timing.hpp"
@@ -36,6 +39,34 @@ Trial run_trial(const Problem& problem, std::span<const Chain> chains, Progress&
   trial.latency_us = time_us(problem.device, static_cast<int>(chains.size()), call, {.limit_s = 1});
   check();
   return trial;
+}
+
+std::string describe_error(const Trial& trial) {
+  return fmt::format("{:.2e} against FP32 (limit {:.1e}): {}", trial.error, trial.error_limit,
+                     trial.passed() ? "ok" : "FAILED");
+}
+
+std::string explain_failure(const Trial& trial) {
+  if (std::isfinite(trial.error)) {
+    return fmt::format("the error against FP32 is {:.2e}, over the limit of {:.1e}", trial.error,
+                       trial.error_limit);
+  }
+  return fmt::format(
+      "the result holds NaN or infinity{}",
+      trial.dtype == DType::kFloat16 ? "; if fp16 overflowed, try --dtype bf16" : "");
+}
+
+nlohmann::ordered_json to_json(const Trial& trial) {
+  using Json = nlohmann::ordered_json;
+  return {{"tokens", trial.tokens},
+          {"dtype", name(trial.dtype)},
+          {"backend", trial.route.backend},
+          {"plan", trial.route.plan ? Json(describe(*trial.route.plan)) : Json()},
+          {"tuned", trial.route.tuned},
+          {"relative_error", trial.error},
+          {"error_limit", trial.error_limit},
+          {"passed", trial.passed()},
+          {"latency_us", trial.latency_us}};
 }
 
 }  // namespace tilepipe::cli

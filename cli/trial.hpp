@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <nlohmann/json_fwd.hpp>
 #include <span>
+#include <string>
 
 #include "api/dispatch.hpp"
 #include "core/chain.hpp"
@@ -26,5 +28,11 @@ inline constexpr int kTrialSteps = 3;
 
 /// Checks the first chain, and times them all in turn. They differ only in their weights.
 Trial run_trial(const Problem& problem, std::span<const Chain> chains, Progress& progress);
+
+/// "3.10e-03 against FP32 (limit 8.0e-03): ok".
+std::string describe_error(const Trial& trial);
+/// The message with which a verb fails if the trial did not pass.
+std::string explain_failure(const Trial& trial);
+nlohmann::ordered_json to_json(const Trial& trial);
 
 }  // namespace tilepipe::cli

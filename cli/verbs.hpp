@@ -9,5 +9,6 @@ namespace tilepipe::cli {
 void add_run(CLI::App& app);
 void add_bench(CLI::App& app);
 void add_tune(CLI::App& app);
+void add_trace(CLI::App& app);
 
 }  // namespace tilepipe::cli

@@ -34,18 +34,28 @@ Testbed::Testbed(RandomBlock& block, const Timer& timer, std::int64_t tokens)
       workspace_(block.device(), workspace_for_either_route(block.device(), chain_)) {}
 
 Recording Testbed::record(const Options& options, const std::optional<Tuned>& forced) {
-  return timer_.record(weight_sets_, [this, options, forced](CUstream_st* stream, int weight_set) {
-    const Chain chain = block_.chain(weight_set, chain_.x.rows);
-    const Execution execution{
-        block_.device(), stream, {workspace_.data(), workspace_.bytes()}, options};
+  return record_calls(options, [forced](const Chain& chain, const Execution& execution) {
     forced ? run_forced(chain, execution, *forced) : run(chain, execution);
   });
 }
 
-double Testbed::error_of(const Recording& recording) {
+Recording Testbed::record_probed(const Options& options, const Plan& plan, const Probe& probe) {
+  return record_calls(options, [plan, probe](const Chain& chain, const Execution& execution) {
+    run(chain, execution, {.plan = plan, .probe = probe});
+  });
+}
+
+Recording Testbed::record_calls(const Options& options, const Call& call) {
+  return timer_.record(weight_sets_, [this, options, call](CUstream_st* stream, int weight_set) {
+    call(block_.chain(weight_set, chain_.x.rows),
+         {block_.device(), stream, {workspace_.data(), workspace_.bytes()}, options});
+  });
+}
+
+double Testbed::error_of(const Recording& recording, double duration_us) {
   block_.poison_output();
   workspace_.fill(0xFF);
-  recording(0);
+  recording(duration_us);
   return reference_.error();
 }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
+#include "plan/probe.hpp"
 #include "tune/cache.hpp"
 #include "tune/random_block.hpp"
 #include "tune/reference.hpp"
@@ -18,15 +20,21 @@ class Testbed {
 
   /// Records calls with these options. `forced` replaces the route that they would take.
   Recording record(const Options& options, const std::optional<Tuned>& forced = std::nullopt);
+  /// Records calls that run the plan with the probe.
+  Recording record_probed(const Options& options, const Plan& plan, const Probe& probe);
 
   /// Replays the recording over NaN in its output and workspace, where a stale or missing tile
-  /// shows. Returns the relative error.
-  double error_of(const Recording& recording);
+  /// shows: once, or for about `duration_us`. Returns the relative error of the last call.
+  double error_of(const Recording& recording, double duration_us = 0);
 
   /// The call whose result is checked.
   [[nodiscard]] const Chain& chain() const { return chain_; }
 
  private:
+  using Call = std::function<void(const Chain&, const Execution&)>;
+
+  Recording record_calls(const Options& options, const Call& call);
+
   RandomBlock& block_;
   const Timer& timer_;
   int weight_sets_;

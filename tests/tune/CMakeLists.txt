@@ -1,5 +1,5 @@
 tilepipe_add_test(tune_test cache_test.cpp reference_test.cpp search_test.cpp timing_test.cpp
-                  tune_test.cpp)
+                  trace_test.cpp tune_test.cpp)
 target_link_libraries(tune_test PRIVATE GTest::gmock)
 target_compile_definitions(tune_test PRIVATE CACHE_V1="${CMAKE_CURRENT_SOURCE_DIR}/cache_v1")
 # Test code compiles several times faster unoptimised; the library under it stays optimised.

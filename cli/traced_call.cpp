@@ -1,0 +1,60 @@
+#include "traced_call.hpp"
+
+#include <array>
+
+#include "api/testbed.hpp"
+#include "bench_suite.hpp"
+#include "tilepipe/errors.hpp"
+
+namespace tilepipe::cli {
+namespace {
+
+/// The traced call is the last of this long a run, so the clocks are up and the stream is busy.
+constexpr double kRunUpUs = 20e3;
+
+/// Only tilepipe's own kernel has tasks, so a tuned choice of cuBLASLt is passed over.
+Options options_to_trace(const Problem& problem) {
+  Options options = problem.options;
+  if (options.kernel == Kernel::kCublasLt) {
+    throw InvalidArgument("--kernel is 'cublaslt', but only tilepipe's own tasks can be traced");
+  }
+  if (!problem.device.is_cpu()) options.kernel = Kernel::kHopper;
+  return options;
+}
+
+}  // namespace
+
+TracedCall trace_call(const Problem& problem) {
+  const Options options = options_to_trace(problem);
+  const std::int64_t tokens = problem.tokens.front();
+  if (tokens == 0) throw InvalidArgument("--tokens is 0, but a trace needs at least one token");
+
+  Progress progress(3);
+  progress.step("making random data");
+  RandomBlock block(problem.device, spec_of(problem.models.front(), problem.dtype, tokens));
+  const Timer timer(problem.device);
+  Testbed testbed(block, timer, tokens);
+  const ChainShape shape = shape_of(testbed.chain());
+  const Route route = route_of(testbed.chain(), {.device = problem.device, .options = options});
+  const std::vector<Schedule> launches = launches_of(shape, route.plan.value(), options.pipelined);
+
+  progress.step("timing");
+  std::vector<TaskRecord> records(record_count(launches));
+  Buffer on_device(problem.device, records.size() * sizeof(TaskRecord));
+  on_device.fill(0);
+  // Each call overwrites the records of the one before.
+  const Probe probe{.records = static_cast<TaskRecord*>(on_device.data())};
+  const std::array recordings{testbed.record(options),
+                              testbed.record_probed(options, *route.plan, probe)};
+  const std::vector<double> latencies_us = compare(recordings, {.limit_s = 1});
+
+  progress.step("tracing");
+  const double error = testbed.error_of(recordings[1], kRunUpUs);
+  check();
+  on_device.download(records.data(), on_device.bytes());
+  return {{problem.dtype, tokens, route, error, error_limit(shape), latencies_us[0]},
+          latencies_us[1],
+          make_trace(launches, records)};
+}
+
+}  // namespace tilepipe::cli
