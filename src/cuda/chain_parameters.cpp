@@ -106,8 +106,6 @@ void describe_operands(const LaunchRequest& request, kernels::ChainParameters& p
   parameters.schedule = request.schedule;
   parameters.partials = request.bound.partials;
   parameters.probe = request.probe.value_or(Probe{});
-  parameters.experiment = getenv("TP_X") ? atoi(getenv("TP_X")) : 0;
-  parameters.prefetch = getenv("TP_PF") ? atoi(getenv("TP_PF")) * 1024 : 48 * 1024;
   for (int index = 0; index < request.schedule.stage_count; ++index) {
     StageDescriber(request, index, parameters, maps).describe();
   }

@@ -36,9 +36,7 @@ CUtensorMap encode(const ConstMatrix& matrix, const std::array<std::int64_t, kRa
       reinterpret_cast<const cuuint64_t*>(stride_bytes.data()),
       reinterpret_cast<const cuuint32_t*>(box.data()), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
       box[0] == kBlockK ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-      getenv("TP_PROMO") ? (CUtensorMapL2promotion)atoi(getenv("TP_PROMO"))
-                         : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError(fmt::format(
         "tilepipe: the driver refused a tensor map for [{}, {}] with row stride {} at {} (error "

@@ -72,7 +72,8 @@ std::vector<StagePlan> stage_choices(const Plan& layout, const ChainShape& shape
     if (2 * width < widest && tiles > 4 * std::int64_t{machine.sms} && !choices.empty()) break;
     for (stage.splits = 1; stage.splits <= kMaxSplits; ++stage.splits) {
       if (stage.splits > 1 && (k_blocks < std::int64_t{stage.splits} * kFewestPieceBlocks ||
-                               tiles * stage.splits > (layer + 1 == shape.layer_count ? 5 : 2) * std::int64_t{machine.sms} / 2)) {
+                               tiles * stage.splits > (layer + 1 == shape.layer_count ? 5 : 2) *
+                                                          std::int64_t{machine.sms} / 2)) {
         break;
       }
       stage.pairing = Pairing::kSharedTokens;
@@ -97,6 +98,9 @@ std::vector<Plan> setting_variants(const Plan& plan, const ChainShape& shape) {
   vary([](StagePlan& stage) { stage.slot_depth *= 2; });
   vary([](StagePlan& stage) { stage.window_kib = StagePlan().window_kib; });
   vary([](StagePlan& stage) { stage.finisher_lead += stage.splits > 1 ? 6 : 0; });
+  if (shape.tokens > kWarpgroupRows) {
+    vary([](StagePlan& stage) { stage.stagger_slots = stage.stagger_slots == 0 ? 2 : 0; });
+  }
   if (shape.tokens > 1024)
     vary([](StagePlan& stage) { stage.group_rows = round_up(stage.group_rows / 2, 2); });
   return variants;

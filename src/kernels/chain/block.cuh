@@ -136,14 +136,6 @@ struct Block {
   }
 };
 
-#define STAMP(block, i)                                                                        \
-  do {                                                                                         \
-    if ((block).instrumented && ((block).parameters.experiment & 8)) {                         \
-      const auto t_ = now_ns();                                                                \
-      ((std::uint64_t*)(block).parameters.probe.records)[190000 + blockIdx.x * 16 + (i)] = t_; \
-    }                                                                                          \
-  } while (0)
-
 /// A role's view of the scheduler's posts. Each role sees every assignment, in order.
 class Mailbox {
  public:

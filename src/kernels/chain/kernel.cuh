@@ -34,18 +34,8 @@ __device__ __forceinline__ void run_math_warp(const Block& block, int warp) {
   RingReader ring(block);
   ChunkWriter chunks(block);
   ptx::Sums sums = {};
-  std::uint32_t task_number = 0;
-  int rehearsals = warp == 1 ? block.parameters.experiment & 3 : 0;
-  for (;;) {
-    Assignment next;
-    chunks.is_live = rehearsals == 0;
-    if (rehearsals == 0) {
-      next = mailbox.take_as_warp(block.lane);
-      ++task_number;
-    } else {
-      --rehearsals;
-      next = {{.stage = rehearsals, .rows = 128, .has_tile = true, .is_finisher = true}, 0, 0};
-    }
+  for (std::uint32_t task_number = 1;; ++task_number) {
+    const Assignment next = mailbox.take_as_warp(block.lane);
     if (next.ticket == kNoTicket) return;
     const Task& work = next.task;
     const auto mark = [&](std::uint64_t TaskRecord::*time) {
@@ -56,12 +46,12 @@ __device__ __forceinline__ void run_math_warp(const Block& block, int warp) {
     const MathTask tile(block, work, warp);
     const TileBias<kDType> bias(tile);
     Epilogue<kDType> epilogue(tile, ring, chunks);
-    if (block.instrumented && chunks.is_live) {
+    if (block.instrumented) {
       ring.wait_for_next();
       mark(&TaskRecord::first_data_ns);
     }
 
-    if (chunks.is_live) multiply<kDType>(tile, task_number, ring, sums);
+    multiply<kDType>(tile, task_number, ring, sums);
     mark(&TaskRecord::multiplied_ns);
 
     if (work.is_finisher) add_partials(tile, ring, sums);
@@ -77,7 +67,6 @@ __device__ __forceinline__ void run_math_warp(const Block& block, int warp) {
     } else {
       store_partial(tile, chunks, sums);
     }
-    if (!chunks.is_live) chunks.end_ = 0;
     mark(&TaskRecord::stored_ns);
   }
 }
@@ -106,8 +95,6 @@ __global__ __launch_bounds__(kChainThreads, 1) void chain_kernel(
 
   // Until wait_for_earlier_kernels(), only signal state and prefetch hints touch global memory.
   // This kernel never lets its successor start early, so the signal slot is free by now.
-  if (warp == kScheduler) STAMP(block, 0);
-  const auto clock0 = clock64();
   SchedulerRole scheduler(block);
   if (warp >= kFirstMathWarp && ptx::elect_one()) {
     block.shared.init_share(warp - kFirstMathWarp, block.schedule().cluster_size);
@@ -115,20 +102,14 @@ __global__ __launch_bounds__(kChainThreads, 1) void chain_kernel(
   __syncwarp();
   ptx::arrive_at_cluster();
   if (warp == kScheduler) {
-    STAMP(block, 1);
     if (ptx::elect_one()) scheduler.draw_first();
-    __syncwarp();
-    STAMP(block, 2);
   } else if (warp == kStoreWarp) {
     prefetch_first_weights(block);
-    __syncwarp();
-    STAMP(block, 8);
   } else if (warp == kInputLoader) {
     prefetch_load_maps(block);
   }
   __syncwarp();
   ptx::wait_for_cluster();
-  if (warp == kScheduler) STAMP(block, 3);
 
   if (warp < kFirstMathWarp) {
     ptx::shrink_registers<kHelperRegisters>();
@@ -137,7 +118,6 @@ __global__ __launch_bounds__(kChainThreads, 1) void chain_kernel(
     } else {
       ptx::wait_for_earlier_kernels();
       if (warp == kWeightLoader) {
-        STAMP(block, 9);
         run_weight_loader(block);
       } else if (warp == kInputLoader) {
         InputLoader(block).run();
@@ -149,11 +129,6 @@ __global__ __launch_bounds__(kChainThreads, 1) void chain_kernel(
     ptx::grow_registers<kMathRegisters>();
     ptx::wait_for_earlier_kernels();
     run_math_warp<kDType>(block, warp - kFirstMathWarp);
-    if (warp == 4) {
-      STAMP(block, 11);
-      if (kInstrumented && (parameters.experiment & 8))
-        ((long long*)parameters.probe.records)[190000 + blockIdx.x * 16 + 12] = clock64() - clock0;
-    }
   }
 }
 

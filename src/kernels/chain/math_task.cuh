@@ -67,19 +67,18 @@ class ChunkWriter {
 
   /// Returns the address of the next buffer once it is free.
   __device__ __forceinline__ std::uint32_t acquire() const {
-    ptx::wait_for_count(block_.shared.chunks_released, is_live ? next_ + 1 - kChunkBuffers : 0);
+    ptx::wait_for_count(block_.shared.chunks_released, next_ + 1 - kChunkBuffers);
     return ptx::shared_address(block_.shared.chunks[next_ % kChunkBuffers]);
   }
 
   __device__ __forceinline__ void hand_over() {
-    block_.shared.chunk_filled[next_++ % kChunkBuffers].arrive_as_warp(is_live ? block_.lane : 1);
+    block_.shared.chunk_filled[next_++ % kChunkBuffers].arrive_as_warp(block_.lane);
   }
-  bool is_live = true;
-  std::uint32_t end_ = 0;
 
  private:
   const Block& block_;
   std::uint32_t next_ = 0;
+  std::uint32_t end_ = 0;  ///< The chunks of all tasks so far, of both warpgroups.
 };
 
 }  // namespace tilepipe::kernels

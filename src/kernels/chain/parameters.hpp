@@ -52,7 +52,6 @@ struct StageOperands {
 struct ChainParameters {
   SignalSlot signals;
   TicketRules rules;
-  int prefetch;
   Schedule schedule;
   std::uint64_t timeout_ns;
   MissedDeadline* missed_deadline;
@@ -62,7 +61,6 @@ struct ChainParameters {
   bool has_residual;                 ///< In the last stage.
   StageOperands stages[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
   Probe probe;
-  int experiment;
 };
 
 struct StageMaps {

@@ -25,9 +25,7 @@ class SchedulerRole {
       } else {
         receive(count);
       }
-      if (count == 0) STAMP(block_, 4);
       post(count);
-      if (count == 0) STAMP(block_, 5);
       if (ticket_ == kNoTicket) return;
     }
   }
@@ -38,10 +36,7 @@ class SchedulerRole {
     if (count > 0) {
       // Drawing no earlier than the loaders ask keeps the work with whoever is free first. Both
       // blocks ask, which also shows that the second has taken the previous ticket.
-      if (block_.parameters.experiment & 4)
-        shared.ticket_wanted.wait_long(count - 1, true);
-      else
-        shared.ticket_wanted.wait(count - 1);
+      shared.ticket_wanted.wait(count - 1);
       ticket_ = source_.next();
     }
     epoch_ = source_.epoch();
@@ -56,10 +51,7 @@ class SchedulerRole {
   __device__ __forceinline__ void receive(std::uint32_t count) {
     SharedStorage& shared = block_.shared;
     shared.ticket_received.arrive_expecting(sizeof(shared.received_ticket));
-    if (block_.parameters.experiment & 4)
-      shared.ticket_received.wait_long(count, true);
-    else
-      shared.ticket_received.wait(count);
+    shared.ticket_received.wait(count);
     ticket_ = static_cast<int>(shared.received_ticket);
     epoch_ = static_cast<std::uint32_t>(shared.received_ticket >> 32);
   }

@@ -29,10 +29,7 @@ __device__ __forceinline__ void run_store_warp(const Block& block) {
       for (int chunk = 0; chunk < count; ++chunk) {
         const std::uint32_t buffer = chunk_count % kChunkBuffers;
         const CUtensorMap& map = chunk < chunks.whole_count ? maps.output : maps.output_tail;
-        if (block.parameters.experiment & 4)
-          shared.chunk_filled[buffer].wait_long(chunk_count / kChunkBuffers, true);
-        else
-          shared.chunk_filled[buffer].wait(chunk_count / kChunkBuffers);
+        shared.chunk_filled[buffer].wait(chunk_count / kChunkBuffers);
         if (work.is_finisher) {
           ptx::store_box(block.chunk_box(map, work, warpgroup, chunk),
                          ptx::shared_address(shared.chunks[buffer]));

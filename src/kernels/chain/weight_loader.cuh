@@ -40,7 +40,7 @@ __device__ __forceinline__ void with_weight_boxes(const Block& block, const Task
 /// Starts DRAM on the first tasks' weights before any ticket is drawn. The block takes its own
 /// number as the ticket: whoever draws that one finds its weights in L2.
 __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
-  const int kPrefetchBytes = block.parameters.prefetch;
+  constexpr int kPrefetchBytes = 48 * 1024;  // Keeps DRAM busy for about 2 us.
   const Schedule& schedule = block.schedule();
 
   const Task work = task(schedule, block.worker(), block.rank);
@@ -62,7 +62,6 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
   // The next ticket is asked for this many slots before a task's end, to hide the draw.
   constexpr int kSlotsAhead = 2;
   Mailbox mailbox(block.shared);
-  bool first = true;
   RingWriter<kWeightSide> ring(block);
   for (;;) {
     const Assignment next = mailbox.take_as_warp(block.lane);
@@ -81,8 +80,6 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
       __syncwarp();
       if (k >= ask_from) ask_from = work.k_end;
     };
-    if (first) STAMP(block, 6);
-    first = false;
     with_weight_boxes(block, work, [&](auto boxes) {
       ring.stream(work, work.k_begin, work.k_end, weights, boxes, ask_in_time);
     });

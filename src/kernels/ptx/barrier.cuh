@@ -61,12 +61,6 @@ class Barrier {
     }
   }
 
-  /// For a wait that lasts as long as a task: the thread sleeps instead of drawing power.
-  __device__ __forceinline__ void wait_long(std::uint32_t phase, bool really) {
-    while (!cuda::ptx::mbarrier_try_wait_parity(&state_, phase & 1, really ? 1000000U : 0U)) {
-    }
-  }
-
   [[nodiscard]] __device__ __forceinline__ std::uint32_t address() const {
     return shared_address(this);
   }
