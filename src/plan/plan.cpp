@@ -79,8 +79,8 @@ std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape) 
     return fmt::format("the plan has {} stages, but the chain has {} layers", plan.stage_count,
                        shape.layer_count);
   }
-  if (plan.cluster_size != 1 && plan.cluster_size != 2 && plan.cluster_size != 4) {
-    return fmt::format("cluster_size is {}, but must be 1, 2 or 4", plan.cluster_size);
+  if (plan.cluster_size != 1 && plan.cluster_size != 2) {
+    return fmt::format("cluster_size is {}, but must be 1 or 2", plan.cluster_size);
   }
   if (plan.token_width < 0 || plan.token_width % kTokenWidthStep != 0 ||
       plan.token_width > smaller(round_up(shape.tokens, kTokenWidthStep), kMaxTileWidth)) {
@@ -112,7 +112,6 @@ std::string describe(const Plan& plan) {
     const StagePlan& stage = plan.stages[index];
     text += fmt::format("{}{}x{}", index == 0 ? "" : " | ", plan.tile_tokens(), stage.tile_width);
     if (plan.cluster_size == 2) text += stage.pairing == Pairing::kSharedWeights ? "w" : "t";
-    if (plan.cluster_size == 4) text += "wt";
     if (stage.splits > 1) text += fmt::format("/{}", stage.splits);
   }
   return text;

@@ -29,8 +29,7 @@ inline constexpr int kRingSlots = 16;
 /// One row of one K block.
 inline constexpr int kBlockRowBytes = kBlockK * kElementBytes;
 
-/// Which two tiles a cluster of two takes. Each block loads half of what they have in common. A
-/// cluster of four takes two token tiles by two column tiles, and shares both operands.
+/// Which two tiles a cluster of two takes. Each block loads half of what they have in common.
 enum class Pairing : std::uint8_t {
   kSharedWeights,  ///< Two token tiles of the same columns.
   kSharedTokens,   ///< Two column tiles of the same tokens.

@@ -21,7 +21,6 @@ struct Sharing {
 
 Sharing sharing(const Schedule& schedule, const StagePlan& plan) {
   if (schedule.cluster_size == 1) return {0, 0};
-  if (schedule.cluster_size == 4) return {1, 1};
   if (plan.pairing == Pairing::kSharedTokens) return {0, 1};
   const double odd = static_cast<double>(schedule.row_tiles % 2) / schedule.row_tiles;
   return {1 - odd, odd};

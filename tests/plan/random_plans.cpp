@@ -54,7 +54,7 @@ ChainShape random_shape(Draw& draw, int most_tokens, int widest) {
 }
 
 Plan random_plan(Draw& draw, const ChainShape& shape) {
-  Plan plan{.cluster_size = draw.one_of({1, 2, 2, 4})};
+  Plan plan{.cluster_size = draw.one_of({1, 2, 2})};
   if (std::ranges::all_of(shape.layers(), can_swap) && draw.one_in(2)) {
     const auto widest = static_cast<int>(smaller(shape.tokens, kMaxTileWidth));
     plan.token_width = round_up(draw.between(1, widest), kTokenWidthStep);

@@ -22,7 +22,7 @@ from guards import placed
 from plans import BLOCK_K, RING_ROWS, RING_SLOTS, TILE_ROWS, ceil_div, swapped_plan, uniform_plan
 from tilepipe import _testing
 
-CLUSTER_SIZES = [1, 2, 4]
+CLUSTER_SIZES = [1, 2]
 
 
 def random_stage(draw, plan, tokens, inputs, width_step):

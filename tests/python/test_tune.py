@@ -41,9 +41,12 @@ def test_the_kernel_option_limits_the_search_of_a_chain(gpu_backend):
     kernel = gpu_backend.options.kernel
     block = random_chain("cuda", {"hopper": 38, "cublaslt": 39}[kernel], [832, 704, 576, 448])
     report = tilepipe.tune_chain(**block, options=gpu_backend.options, budget_s=BUDGET_S)
-    assert report.backend == kernel
-    assert [report.hopper_us, report.cublaslt_us].count(None) == 1
-    assert _testing.route(**block, options=gpu_backend.options).tuned
+    # The winner also serves calls that leave the kernel open, so the untuned plan always races.
+    assert report.hopper_us is not None
+    assert (report.cublaslt_us is None) == (kernel == "hopper")
+    assert report.backend == kernel or report.tuned_us == report.untuned_us
+    route = _testing.route(**block, options=gpu_backend.options)
+    assert (route.backend, route.tuned) == (kernel, report.backend == kernel)
     assert_right(block, options=gpu_backend.options)
 
 

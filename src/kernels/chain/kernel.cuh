@@ -24,8 +24,9 @@ inline constexpr int kMathRegisters = 232;
 
 __device__ __forceinline__ void sleep_ns(int duration_ns) {
   const std::uint64_t start_ns = now_ns();
-  while (ptx::uniform(static_cast<std::int64_t>(now_ns() - start_ns) < duration_ns))
+  while (ptx::uniform(static_cast<std::int64_t>(now_ns() - start_ns) < duration_ns)) {
     __nanosleep(200);
+  }
 }
 
 template <DType kDType>
