@@ -54,6 +54,9 @@ struct MoeArguments {
   std::optional<ConstMatrix> gate_up_bias = std::nullopt;  ///< [experts, rows of gate_up]
   std::optional<ConstMatrix> down_bias = std::nullopt;     ///< [experts, outputs]
   Matrix out = {};  ///< [tokens, outputs]. It may be `x` itself.
+  /// A weight that has scales is quantised: its view is of bytes, and its strides count bytes.
+  std::optional<ConstScales> gate_up_scales = std::nullopt;
+  std::optional<ConstScales> down_scales = std::nullopt;
 };
 
 /// outs[i] = weights[i](inputs[i]), each with its own sizes. Weights are [out, in]. An output may
@@ -63,6 +66,8 @@ struct GroupedGemmArguments {
   std::span<const ConstMatrix> inputs = {};
   std::span<const ConstMatrix> weights = {};
   std::span<const Matrix> outs = {};
+  /// Empty, or one for each weight. A quantised one is expanded in the workspace on each call.
+  std::span<const std::optional<ConstScales>> scales = {};
 };
 
 /// For moe, the same bytes serve any routing and any smaller token count.

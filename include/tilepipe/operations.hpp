@@ -7,6 +7,7 @@
 #include <span>
 
 #include "tilepipe/options.hpp"
+#include "tilepipe/scales.hpp"
 #include "tilepipe/types.hpp"
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming): what cudaStream_t points to.
@@ -38,6 +39,10 @@ struct MlpArguments {
   Matrix out = {};                                        ///< [tokens, outputs]
   std::optional<ConstVector> norm_weight = std::nullopt;  ///< [hidden]
   float norm_eps = 1e-6F;
+  /// A weight that has scales is quantised: its view is of bytes, and its strides count bytes.
+  std::optional<ConstScales> up_scales = std::nullopt;
+  std::optional<ConstScales> gate_scales = std::nullopt;
+  std::optional<ConstScales> down_scales = std::nullopt;
 };
 
 /// out = w[n-1](act(... act(w[0](x)))) for 1 to 8 weights, each [out, in].
@@ -47,6 +52,8 @@ struct ChainArguments {
   std::span<const ConstMatrix> weights = {};
   Activation activation = Activation::kIdentity;
   Matrix out = {};
+  /// Empty, or one for each weight, as in MlpArguments.
+  std::span<const std::optional<ConstScales>> scales = {};
 };
 
 /// The bytes of workspace that the call needs; `execution.workspace` is ignored. The same bytes

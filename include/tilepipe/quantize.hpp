@@ -8,19 +8,9 @@
 
 #include "tilepipe/experts.hpp"
 #include "tilepipe/operations.hpp"
+#include "tilepipe/scales.hpp"
 
 namespace tilepipe {
-
-/// Which values of a matrix share a scale. A value stands for its byte's number times its scale.
-enum class Recipe : std::uint8_t {
-  kFp8Tensor,  ///< The whole matrix.
-  kFp8Row,     ///< A row.
-  kFp8Block,   ///< 128 x 128 values.
-  kMxfp8,      ///< 32 values of a row. The scale is one byte, which stands for 2^(byte - 127).
-};
-
-/// E4M3 reaches 448 and has no infinity. E5M2 reaches 57344, with one bit less precision.
-enum class Fp8Format : std::uint8_t { kE4M3, kE5M2 };
 
 /// The format of values that are not quantised.
 enum class WideType : std::uint8_t { kBFloat16, kFloat16, kFloat32 };
@@ -39,17 +29,6 @@ struct Matrices {
   constexpr operator ConstMatrices() const {
     return {data, count, rows, columns, matrix_stride, row_stride, column_stride};
   }
-};
-
-/// How to read a matrix of bytes, or a stack of them. Each matrix has scale_grid() scales: FP32, or
-/// bytes for kMxfp8. Strides count scales.
-struct ConstScales {
-  Recipe recipe = Recipe::kFp8Tensor;
-  Fp8Format format = Fp8Format::kE4M3;
-  const void* data = nullptr;
-  std::int64_t row_stride = 1;
-  std::int64_t column_stride = 1;
-  std::int64_t matrix_stride = 0;
 };
 
 /// The same, writable.

@@ -22,9 +22,10 @@ class Arena {
   }
 
   /// Every row starts on a 128-byte line.
-  Matrix take_matrix(std::int64_t rows, std::int64_t columns) {
-    const std::int64_t stride = round_up(columns, 128 / kElementBytes);
-    return {take(rows * stride * kElementBytes), rows, columns, stride};
+  Matrix take_matrix(std::int64_t rows, std::int64_t columns,
+                     std::int64_t element_bytes = kElementBytes) {
+    const std::int64_t stride = round_up(columns, 128 / element_bytes);
+    return {take(rows * stride * element_bytes), rows, columns, stride};
   }
 
   /// Includes the room to align a workspace that starts anywhere.

@@ -17,7 +17,7 @@ constexpr std::array<std::string_view, kMaxLayers> kWeightNames{
 
 Chain make_chain(const MlpArguments& arguments, std::string_view operation) {
   const auto& [dtype, x, up, down, activation, gate, up_bias, gate_bias, down_bias, residual, out,
-               norm_weight, norm_eps] = arguments;
+               norm_weight, norm_eps, up_scales, gate_scales, down_scales] = arguments;
   const Validator check(operation, dtype, activation, out);
   check.input("x", x, /*may_be_out=*/true);
   check.weight("up", up, "x", x.columns);
@@ -58,7 +58,7 @@ Chain make_chain(const MlpArguments& arguments, std::string_view operation) {
 }
 
 Chain make_chain(const ChainArguments& arguments, std::string_view operation) {
-  const auto& [dtype, x, weights, activation, out] = arguments;
+  const auto& [dtype, x, weights, activation, out, scales] = arguments;
   if (weights.empty() || weights.size() > kMaxLayers) {
     refuse(operation, "got {} weights, but takes 1 to {}", weights.size(), kMaxLayers);
   }

@@ -16,6 +16,30 @@ inline constexpr std::int64_t kElementBytes = 2;
 /// Tile coordinates are 32-bit, with room for a tile that hangs over the edge.
 inline constexpr std::int64_t kMaxExtent = INT32_MAX - 1023;
 
+/// How a layer multiplies.
+enum class Precision : std::uint8_t {
+  k16Bit,
+  kFp8,    ///< Weights with FP32 scales, by E4M3 activations with TokenScales.
+  kMxfp8,  ///< Weights expanded exactly, by 16-bit activations.
+};
+
+/// Row r of the weight has the scale of row first_row + r * row_step of the stored matrix, which
+/// for experts holds both the gate and up.
+struct WeightScales {
+  ConstScales scales = {};
+  int first_row = 0;
+  int row_step = 1;
+};
+
+inline Precision precision_of(const std::optional<WeightScales>& weight) {
+  if (!weight) return Precision::k16Bit;
+  return weight->scales.recipe == Recipe::kMxfp8 ? Precision::kMxfp8 : Precision::kFp8;
+}
+
+constexpr std::int64_t bytes_per_weight(Precision precision) {
+  return precision == Precision::k16Bit ? kElementBytes : 1;
+}
+
 /// act(weight(v) + bias), or act(gate(v) + gate_bias) * (weight(v) + bias) with a gate.
 /// Only a chain's first layer may have a gate.
 struct Layer {
@@ -24,6 +48,11 @@ struct Layer {
   std::optional<ConstVector> bias = std::nullopt;
   std::optional<ConstVector> gate_bias = std::nullopt;
   Activation activation = Activation::kIdentity;
+  /// With these, `weight` and `gate` are views of bytes.
+  std::optional<WeightScales> scales = std::nullopt;
+  std::optional<WeightScales> gate_scales = std::nullopt;
+
+  [[nodiscard]] Precision precision() const { return precision_of(scales); }
 };
 
 /// A call whose operands have been validated.

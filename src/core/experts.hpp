@@ -83,6 +83,8 @@ struct StagedExperts {
   Experts experts;
   std::vector<Copy> before = {};
   std::optional<Copy> after = std::nullopt;
+  /// Runs on its own, before the sort. Its target is the chain's x.
+  std::optional<RowNorm> norm = std::nullopt;
 };
 
 /// There must be an expert, a slot and an output column.

@@ -126,4 +126,11 @@ TILEPIPE_HOST_DEVICE float float_scale(Fp8Format format, std::uint32_t peak) {
   return scale < kLeastScale ? kLeastScale : scale;
 }
 
+/// The scale of some of a token's activations, each of which becomes encode(kE4M3, value * (1 /
+/// scale)). `peak` is the fmaxf of their magnitudes: NaN is left out, and infinity makes all NaN.
+TILEPIPE_HOST_DEVICE float token_scale(float peak) {
+  const float scale = peak * (1.0F / 448);
+  return scale < kLeastScale ? kLeastScale : scale;
+}
+
 }  // namespace tilepipe::fp8

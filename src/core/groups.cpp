@@ -5,7 +5,7 @@ namespace tilepipe {
 
 std::vector<Chain> make_groups(const GroupedGemmArguments& arguments) {
   constexpr std::string_view kOperation = "grouped_gemm";
-  const auto& [dtype, inputs, weights, outs] = arguments;
+  const auto& [dtype, inputs, weights, outs, scales] = arguments;
   if (weights.size() != inputs.size() || outs.size() != inputs.size()) {
     refuse(kOperation, "got {} inputs, {} weights and {} outputs, but takes as many of each",
            inputs.size(), weights.size(), outs.size());

@@ -23,6 +23,16 @@ ChainShape shape_of(const Chain& chain) {
         layer.gate.has_value(), is_read_transposed(layer),
         layer.activation,       layer.gate && !is_one_stride_apart(*layer.gate, layer.weight)};
   }
+  return with_precision(shape, chain.layer_storage[0].precision());
+}
+
+ChainShape with_precision(ChainShape shape, Precision precision) {
+  for (int index = 0; index < shape.layer_count; ++index) {
+    LayerShape& layer = shape.layer_storage[index];
+    layer.precision = precision;
+    layer.quantizes_output = precision == Precision::kFp8 && index + 1 < shape.layer_count;
+    if (precision != Precision::k16Bit) layer.transposed = layer.scattered_gate = false;
+  }
   return shape;
 }
 
@@ -45,9 +55,11 @@ double flops(const ChainShape& shape) {
 
 double fewest_bytes(const ChainShape& shape) {
   const auto layers = shape.layers();
-  std::int64_t elements = shape.tokens * (layers.front().inputs + layers.back().outputs);
-  for (const LayerShape& layer : layers) elements += layer.inputs * layer.weight_rows();
-  return static_cast<double>(elements * kElementBytes);
+  std::int64_t bytes =
+      shape.tokens * (layers.front().inputs + layers.back().outputs) * kElementBytes;
+  for (const LayerShape& layer : layers)
+    bytes += layer.inputs * layer.weight_rows() * bytes_per_weight(layer.precision);
+  return static_cast<double>(bytes);
 }
 
 }  // namespace tilepipe

@@ -28,6 +28,10 @@ struct LayerShape {
   Link link = Link::kNone;
   /// Its output leaves through links rather than through the workspace.
   bool has_outlets = false;
+  /// The same in all layers of a launch.
+  Precision precision = Precision::k16Bit;
+  /// It writes E4M3 and TokenScales, for a kFp8 layer to read.
+  bool quantizes_output = false;
 
   [[nodiscard]] std::int64_t weight_rows() const { return gated ? 2 * outputs : outputs; }
   friend bool operator==(const LayerShape&, const LayerShape&) = default;
@@ -41,6 +45,7 @@ struct ChainShape {
   [[nodiscard]] std::span<const LayerShape> layers() const {
     return std::span(layer_storage).first(layer_count);
   }
+  [[nodiscard]] Precision precision() const { return layer_storage[0].precision; }
   friend bool operator==(const ChainShape&, const ChainShape&) = default;
 };
 
@@ -53,6 +58,9 @@ ChainShape shape_of(const Chain& chain);
 /// The shape of an MLP block with row-major weights.
 ChainShape mlp_shape(std::int64_t tokens, std::int64_t hidden, std::int64_t intermediate,
                      Activation activation, bool gated);
+
+/// The same sizes in that precision.
+ChainShape with_precision(ChainShape shape, Precision precision);
 
 double flops(const ChainShape& shape);
 /// The weights, the input and the output, each moved once.

@@ -18,12 +18,32 @@ struct Copy {
   Matrix target;
 };
 
-/// All three have aligned rows, and the target's may be written to the end of their last 16 bytes.
+/// The values of a token that share a scale.
+inline constexpr int kTokenScaleValues = 128;
+
+/// FP8 activations are E4M3 bytes in rows that start on 128-byte lines. The scale of token t's
+/// values from b * kTokenScaleValues on is data[b * stride + t]. `data` is aligned to 16 bytes, and
+/// `stride` is a multiple of 8. A kernel reads and writes the scales of whole groups of 8 tokens.
+struct TokenScales {
+  float* data = nullptr;
+  std::int64_t stride = 0;
+};
+
+inline TokenScales take_token_scales(Arena& arena, std::int64_t rows, std::int64_t columns) {
+  const std::int64_t stride = round_up(rows, 8);
+  const std::int64_t count = ceil_div(columns, kTokenScaleValues) * stride;
+  return {static_cast<float*>(arena.take(count * sizeof(float))), stride};
+}
+
+/// The pass over x that comes before the first layer: RMSNorm, quantisation, or both. The source,
+/// the weight and the target have aligned rows. The first two may be read, and the target's
+/// rows written, to the end of their last 16 bytes.
 struct RowNorm {
   ConstMatrix source = {};
-  const void* weight = nullptr;
+  const void* weight = nullptr;  ///< Null for no norm.
   float eps = 0;
   Matrix target = {};
+  TokenScales scales = {};  ///< With data, the target is FP8, quantised from FP32.
 };
 
 /// In `chain` no size is zero and every matrix has aligned rows, except that a layer's weights may

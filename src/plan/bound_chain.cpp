@@ -14,8 +14,11 @@ BoundChain bind_workspace(const Chain& chain, const ChainShape& shape, Arena& ar
   for (int index = 0; index < shape.layer_count; ++index) {
     const LayerShape& layer = bound.shape.layers()[index];
     const bool stays_here = index + 1 < shape.layer_count && !layer.has_outlets;
-    bound.outputs[index] = stays_here ? arena.take_matrix(tokens, layer.outputs) : chain.out;
-    const std::int64_t most_splits = smaller(ceil_div(layer.inputs, kBlockK), kMaxSplits);
+    const std::int64_t bytes = layer.quantizes_output ? 1 : kElementBytes;
+    bound.outputs[index] = stays_here ? arena.take_matrix(tokens, layer.outputs, bytes) : chain.out;
+    if (stays_here && layer.quantizes_output)
+      bound.output_scales[index] = take_token_scales(arena, tokens, layer.outputs);
+    const std::int64_t most_splits = smaller(k_blocks(layer), kMaxSplits);
     partial_floats += (most_splits - 1) * padded_tokens * (layer.weight_rows() + kMaxTileWidth);
   }
   bound.partials = static_cast<float*>(

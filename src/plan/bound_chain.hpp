@@ -16,6 +16,9 @@ struct BoundChain {
   std::array<Matrix, kMaxLayers> outputs;
   float* partials;
   const Links* links = nullptr;
+  /// Of the layers that quantise their output.
+  std::array<TokenScales, kMaxLayers> output_scales = {};
+  TokenScales x_scales = {};
 
   /// Null if the layer reads x or the layer before it.
   [[nodiscard]] const Inlet* inlet(int layer) const {
@@ -35,6 +38,10 @@ struct BoundChain {
   [[nodiscard]] ConstMatrix input(int layer) const {
     if (const Inlet* linked = inlet(layer)) return linked->values;
     return layer == 0 ? chain.x : ConstMatrix(outputs[layer - 1]);
+  }
+  [[nodiscard]] TokenScales input_scales(int layer) const {
+    if (const Inlet* linked = inlet(layer)) return linked->scales;
+    return layer == 0 ? x_scales : output_scales[layer - 1];
   }
 };
 

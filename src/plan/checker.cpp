@@ -36,18 +36,16 @@ class Checker {
         tasks_(tasks),
         tokens_(static_cast<int>(shape.tokens)),
         row_tiles_(ceil_div(tokens_, schedule.tile_tokens)),
+        block_k_(block_k(shape.precision())),
         publishers_(schedule.flag_count) {
     for (int index = 0; index < schedule.stage_count; ++index) {
       const LayerShape& layer = shape.layers()[schedule.first_layer + index];
       const StagePlan& plan = schedule.stages[index].plan;
       const auto outputs = static_cast<int>(layer.outputs);
       const int columns = tile_columns(plan, layer);
-      Grid grid{outputs,
-                columns,
-                ceil_div(outputs, columns),
-                ceil_div(static_cast<int>(layer.inputs), kBlockK),
-                plan.splits,
-                layer.gated};
+      Grid grid{
+          outputs,     columns,    ceil_div(outputs, columns), static_cast<int>(k_blocks(layer)),
+          plan.splits, layer.gated};
       grid.pieces.resize(static_cast<std::size_t>(row_tiles_) * grid.column_tiles * grid.splits);
       grids_.push_back(std::move(grid));
     }
@@ -168,16 +166,16 @@ class Checker {
 
   void check_input_range(const Task& work, int k_begin, int k_end) {
     Grid& source = grids_[work.stage - 1];
-    const int first = k_begin * kBlockK / source.tile_columns;
-    const int end = ceil_div(std::min(k_end * kBlockK, source.outputs), source.tile_columns);
+    const int first = k_begin * block_k_ / source.tile_columns;
+    const int end = ceil_div(std::min(k_end * block_k_, source.outputs), source.tile_columns);
     const FlagRange flags = input_flags(schedule_, work, k_begin, k_end);
     require(flags.end - flags.begin == end - first, work, "waits for more or less than it reads");
     for (int column = first; column < end; ++column) {
       const int flag = flags.begin + column - first;
       check_wait(work, flag, source.piece(work.row_tile, column, source.splits - 1));
       const int unread_columns =
-          column * source.tile_columns - blocks_before_flag(schedule_, work, flag) * kBlockK;
-      require(unread_columns >= 0 && unread_columns < kBlockK, work,
+          column * source.tile_columns - blocks_before_flag(schedule_, work, flag) * block_k_;
+      require(unread_columns >= 0 && unread_columns < block_k_, work,
               "miscounts the K blocks before a flag");
     }
   }
@@ -209,6 +207,7 @@ class Checker {
   std::span<const Task> tasks_;
   int tokens_;
   int row_tiles_;
+  int block_k_;
   std::vector<Grid> grids_;
   std::vector<const Task*> publishers_;
   std::map<int, int> partial_begin_by_end_;

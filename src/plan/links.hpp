@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/staging.hpp"
 #include "plan/schedule.hpp"
 
 namespace tilepipe {
@@ -38,6 +39,7 @@ struct LinkFlags {
 struct Inlet {
   ConstMatrix values = {};
   LinkFlags flags = {};
+  TokenScales scales = {};  ///< With data, the values are FP8.
 };
 
 /// Takes a stage's columns from `first_column` on, which is a multiple of kLinkColumns. A row's
@@ -46,6 +48,7 @@ struct Outlet {
   Matrix values = {};
   LinkFlags flags = {};
   int first_column = 0;
+  TokenScales scales = {};  ///< With data, the values are FP8. Both start at `first_column`.
 };
 
 struct StageLinks {

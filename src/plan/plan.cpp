@@ -18,7 +18,18 @@ std::int64_t tile_count(const Plan& plan, const StagePlan& stage, const LayerSha
 }
 
 std::optional<std::string> find_stage_flaw(const Plan& plan, const StagePlan& stage,
-                                           const LayerShape& layer, std::int64_t tokens) {
+                                           const LayerShape& layer, const ChainShape& shape) {
+  if (layer.precision != shape.precision()) return "the precision differs from the first layer's";
+  if (layer.precision == Precision::kFp8 && plan.is_swapped())
+    return "token_width is set, but must be 0 for FP8 weights";
+  if (layer.precision == Precision::kMxfp8) {
+    if (!plan.is_swapped() || stage.stagger_slots != 0)
+      return "MXFP8 weights need a token_width, and stagger_slots of 0";
+    if (layer.link != Link::kNone && plan.token_width != widest_token_tile(shape)) {
+      return fmt::format("token_width is {}, but must be {} for experts and links",
+                         plan.token_width, widest_token_tile(shape));
+    }
+  }
   if (plan.is_swapped() && !can_swap(layer)) {
     return "token_width is set, but needs weights in [out, in] order, and a gate that has a "
            "multiple of 8 rows and the other weight's stride";
@@ -27,23 +38,23 @@ std::optional<std::string> find_stage_flaw(const Plan& plan, const StagePlan& st
     return fmt::format("tile_width is {}, but must be {} when token_width is set", stage.tile_width,
                        kTileRows);
   }
-  const int step = tile_width_step(layer);
-  if (stage.tile_width < step || stage.tile_width > kMaxTileWidth || stage.tile_width % step != 0) {
-    return fmt::format("tile_width is {}, but must be a multiple of {} up to {}", stage.tile_width,
-                       step, kMaxTileWidth);
+  if (!allows_width(layer, stage.tile_width)) {
+    const bool skips_some = layer.precision == Precision::kFp8 && tile_width_step(layer) < kBlockK;
+    return fmt::format("tile_width is {}, but must be {}a multiple of {} up to {}",
+                       stage.tile_width, skips_some ? "32 or " : "",
+                       skips_some ? kBlockK : tile_width_step(layer), kMaxTileWidth);
   }
-  const std::int64_t k_blocks = ceil_div(layer.inputs, kBlockK);
   if (stage.splits < 1 || stage.splits > kMaxSplits || stage.finisher_lead < 0 ||
-      k_blocks - stage.finisher_lead < stage.splits) {
+      k_blocks(layer) - stage.finisher_lead < stage.splits) {
     return fmt::format(
         "splits is {} with finisher_lead {}, but must be 1 to {} and leave each piece some of the "
         "{} K blocks",
-        stage.splits, stage.finisher_lead, kMaxSplits, k_blocks);
+        stage.splits, stage.finisher_lead, kMaxSplits, k_blocks(layer));
   }
   // The math warps hold one slot while they wait for the next, and the ring's end may waste one.
   if (stage.slot_depth < 1 || stage.slot_depth > kMaxSlotDepth ||
       !std::has_single_bit(static_cast<unsigned>(stage.slot_depth)) ||
-      stage.slot_depth * block_bytes(plan, stage, tokens) > kRingBytes / 3) {
+      stage.slot_depth * block_bytes(plan, stage, shape) > kRingBytes / 3) {
     return fmt::format(
         "slot_depth is {}, but must be a power of two up to {} and let three slots fit the ring",
         stage.slot_depth, kMaxSlotDepth);
@@ -54,7 +65,7 @@ std::optional<std::string> find_stage_flaw(const Plan& plan, const StagePlan& st
   }
   // The second warpgroup releases none of these slots until the first is through them.
   const int ring_slots =
-      smaller(kRingBytes / (stage.slot_depth * block_bytes(plan, stage, tokens)), kRingSlots);
+      smaller(kRingBytes / (stage.slot_depth * block_bytes(plan, stage, shape)), kRingSlots);
   if (stage.stagger_slots < 0 || stage.stagger_slots >= ring_slots) {
     return fmt::format("stagger_slots is {}, but must be under the {} slots of the ring",
                        stage.stagger_slots, ring_slots);
@@ -83,17 +94,17 @@ std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape) 
     return fmt::format("cluster_size is {}, but must be 1 or 2", plan.cluster_size);
   }
   if (plan.token_width < 0 || plan.token_width % kTokenWidthStep != 0 ||
-      plan.token_width > smaller(round_up(shape.tokens, kTokenWidthStep), kMaxTileWidth)) {
+      plan.token_width > widest_token_tile(shape)) {
     return fmt::format(
         "token_width is {}, but must be a multiple of {} up to {} that {} tokens fill",
-        plan.token_width, kTokenWidthStep, kMaxTileWidth, shape.tokens);
+        plan.token_width, kTokenWidthStep, widest_token_tile(shape), shape.tokens);
   }
   std::int64_t tasks = 0;
   std::int64_t partials = 0;
   for (int index = 0; index < plan.stage_count; ++index) {
     const StagePlan& stage = plan.stages[index];
     const LayerShape& layer = shape.layers()[index];
-    if (auto flaw = find_stage_flaw(plan, stage, layer, shape.tokens)) {
+    if (auto flaw = find_stage_flaw(plan, stage, layer, shape)) {
       return fmt::format("in stage {}, {}", index, *flaw);
     }
     tasks += tile_count(plan, stage, layer, shape.tokens) * stage.splits;

@@ -16,8 +16,9 @@ namespace tilepipe {
 inline constexpr int kTileRows = 128;
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kWarpRows = 16;
-/// The step along K: one 128-byte swizzled row.
+/// The step along K: one 128-byte swizzled row of 16-bit weights, or of quantised ones.
 inline constexpr int kBlockK = 64;
+inline constexpr int kQuantizedBlockK = 128;
 inline constexpr int kTileWidthStep = 16;
 inline constexpr int kTokenWidthStep = 8;
 inline constexpr int kMaxTileWidth = 256;
@@ -26,8 +27,21 @@ inline constexpr int kMaxSlotDepth = 8;
 /// The shared memory through which operands stream.
 inline constexpr int kRingBytes = 192 * 1024;
 inline constexpr int kRingSlots = 16;
-/// One row of one K block.
+/// One row of one K block of weights, in any precision.
 inline constexpr int kBlockRowBytes = kBlockK * kElementBytes;
+
+TILEPIPE_HOST_DEVICE constexpr int block_k(Precision precision) {
+  return precision == Precision::k16Bit ? kBlockK : kQuantizedBlockK;
+}
+
+/// One token's part of a K block.
+TILEPIPE_HOST_DEVICE constexpr int token_row_bytes(Precision precision) {
+  return precision == Precision::kMxfp8 ? 2 * kBlockRowBytes : kBlockRowBytes;
+}
+
+inline std::int64_t k_blocks(const LayerShape& layer) {
+  return ceil_div(layer.inputs, block_k(layer.precision));
+}
 
 /// Which two tiles a cluster of two takes. Each block loads half of what they have in common.
 enum class Pairing : std::uint8_t {
@@ -80,18 +94,39 @@ inline int tile_columns(const StagePlan& stage, const LayerShape& layer) {
   return layer.gated ? stage.tile_width / 2 : stage.tile_width;
 }
 
-/// The tile widths that a layer allows are the multiples of this.
+/// The narrowest tile that a layer allows. All others are multiples of it.
 inline int tile_width_step(const LayerShape& layer) {
+  const int weights = layer.gated ? 2 : 1;
+  if (layer.precision == Precision::kMxfp8) return kTileRows;
+  // A tile finds the peak of each scale's values by itself.
+  if (layer.quantizes_output) return weights * kQuantizedBlockK;
   // Transposed weights arrive in swizzled squares, and a link's flags cover as many columns.
-  if (!layer.transposed && layer.link == Link::kNone) return kTileWidthStep;
-  return layer.gated ? 2 * kBlockK : kBlockK;
+  if (layer.transposed || layer.link != Link::kNone) return weights * kBlockK;
+  if (layer.precision == Precision::kFp8) return layer.gated ? 2 * kBlockK : kBlockK / 2;
+  return kTileWidthStep;
+}
+
+inline bool allows_width(const LayerShape& layer, int width) {
+  const int step = tile_width_step(layer);
+  const int widest = layer.precision == Precision::kMxfp8 ? kTileRows : kMaxTileWidth;
+  // With FP8, each 64 weight rows share a scale.
+  return width >= step && width <= widest && width % step == 0 &&
+         (layer.precision != Precision::kFp8 || width < kBlockK || width % kBlockK == 0);
 }
 
 /// Whether the layer can run in a swapped plan. There a gate's rows alternate with the other
-/// weight's, eight at a time, so that one thread holds both sums of a column.
+/// weight's, eight at a time, so that one thread holds both sums of a column. MXFP8 weights are
+/// expanded in registers, so they run in no other plan.
 inline bool can_swap(const LayerShape& layer) {
+  if (layer.precision != Precision::k16Bit) return layer.precision == Precision::kMxfp8;
   return !layer.transposed && layer.link == Link::kNone &&
          (!layer.gated || (layer.outputs % 8 == 0 && !layer.scattered_gate));
+}
+
+/// The most tokens in a tile of a swapped plan.
+inline int widest_token_tile(const ChainShape& shape) {
+  const int widest = shape.precision() == Precision::kMxfp8 ? kTileRows : kMaxTileWidth;
+  return static_cast<int>(smaller(round_up(shape.tokens, kTokenWidthStep), widest));
 }
 
 /// The rows of shared memory that a tile's tokens take.
@@ -101,8 +136,9 @@ inline int token_box_rows(const Plan& plan, std::int64_t tokens) {
 }
 
 /// The shared memory that one K block of both operands takes.
-inline int block_bytes(const Plan& plan, const StagePlan& stage, std::int64_t tokens) {
-  return (token_box_rows(plan, tokens) + stage.tile_width) * kBlockRowBytes;
+inline int block_bytes(const Plan& plan, const StagePlan& stage, const ChainShape& shape) {
+  return token_box_rows(plan, shape.tokens) * token_row_bytes(shape.precision()) +
+         stage.tile_width * kBlockRowBytes;
 }
 
 /// The rows that a tile's split sums have room for: those of every warp with work.

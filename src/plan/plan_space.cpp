@@ -16,9 +16,9 @@ constexpr int kFewestPieceBlocks = 4;
 
 StagePlan with_settings(StagePlan stage, const Plan& layout, const ChainShape& shape,
                         const LayerShape& layer) {
-  const int bytes = block_bytes(layout, stage, shape.tokens);
+  const int bytes = block_bytes(layout, stage, shape);
   const std::int64_t row_tiles = ceil_div(shape.tokens, layout.tile_tokens());
-  const std::int64_t piece_blocks = ceil_div(layer.inputs, kBlockK) / stage.splits;
+  const std::int64_t piece_blocks = k_blocks(layer) / stage.splits;
   while (2 * stage.slot_depth <= kMaxSlotDepth && 2 * stage.slot_depth * bytes <= kSlotBytes &&
          4 * stage.slot_depth <= piece_blocks) {
     stage.slot_depth *= 2;
@@ -34,7 +34,7 @@ StagePlan with_settings(StagePlan stage, const Plan& layout, const ChainShape& s
     stage.window_kib =
         std::min(stage.window_kib, kWeightWindowKib * bytes / (stage.tile_width * kBlockRowBytes));
   }
-  if (shape.tokens >= 1024) {
+  if (shape.tokens >= 1024 && layer.precision != Precision::kMxfp8) {
     // Three full-width slots last about as long as one warpgroup's epilogue.
     stage.stagger_slots = std::min(3, kRingBytes / (stage.slot_depth * bytes) - 1);
   }
@@ -46,19 +46,28 @@ StagePlan with_settings(StagePlan stage, const Plan& layout, const ChainShape& s
 
 std::vector<Plan> plan_layouts(const ChainShape& shape, const Machine& machine) {
   const Plan plain{.cluster_size = machine.sms > 1 ? 2 : 1, .stage_count = shape.layer_count};
-  std::vector<Plan> layouts{plain};
   const auto layers = shape.layers();
-  if (shape.tokens <= kWarpgroupRows || !std::all_of(layers.begin(), layers.end(), can_swap))
+  const bool must_swap = shape.precision() == Precision::kMxfp8;
+  std::vector<Plan> layouts;
+  const auto add = [&](std::int64_t token_width) {
+    Plan layout = plain;
+    layout.token_width = static_cast<int>(token_width);
+    if (layouts.empty() || layout != layouts.back()) layouts.push_back(layout);
+  };
+  const int widest = widest_token_tile(shape);
+  if (!must_swap) add(0);
+  if (shape.tokens <= kWarpgroupRows || !std::ranges::all_of(layers, [](const LayerShape& layer) {
+        return can_swap(layer) && layer.link == Link::kNone;
+      })) {
+    if (must_swap) add(widest);
     return layouts;
+  }
 
   // The fewest token tiles that hold the tokens, and the next few counts, each evenly filled.
-  const std::int64_t fewest = ceil_div(shape.tokens, kMaxTileWidth);
+  const std::int64_t fewest = ceil_div(shape.tokens, widest);
   for (std::int64_t tiles = fewest; tiles <= std::min(fewest + 2, 2 * fewest); ++tiles) {
-    Plan swapped = plain;
-    swapped.token_width =
-        static_cast<int>(round_up(ceil_div(shape.tokens, tiles), kTokenWidthStep));
-    if (swapped.token_width > kWarpgroupRows && swapped != layouts.back())
-      layouts.push_back(swapped);
+    const std::int64_t width = round_up(ceil_div(shape.tokens, tiles), kTokenWidthStep);
+    if (width > kWarpgroupRows) add(width);
   }
   return layouts;
 }
@@ -67,21 +76,22 @@ std::vector<StagePlan> stage_choices(const Plan& layout, const ChainShape& shape
                                      const Machine& machine) {
   const LayerShape& sizes = shape.layers()[layer];
   const std::int64_t row_tiles = ceil_div(shape.tokens, layout.tile_tokens());
-  const std::int64_t k_blocks = ceil_div(sizes.inputs, kBlockK);
   const int step = layout.is_swapped() ? kTileRows : tile_width_step(sizes);
   // With few tokens a wider tile saves no traffic to speak of, and long tasks end further apart.
-  const int widest =
-      layout.is_swapped() || shape.tokens <= kWarpgroupRows ? kTileRows : kMaxTileWidth;
+  const int widest = layout.is_swapped() || shape.tokens <= kWarpgroupRows
+                         ? std::max(step, kTileRows)
+                         : kMaxTileWidth;
 
   std::vector<StagePlan> choices;
   for (int width = widest; width >= step; width -= step) {
+    if (!allows_width(sizes, width)) continue;
     StagePlan stage{.tile_width = width};
     const std::int64_t tiles = row_tiles * ceil_div(sizes.outputs, tile_columns(stage, sizes));
     // Narrow tiles and splits serve to fill the SMs, which a few waves do anyway.
     if (2 * width < kMaxTileWidth && tiles > 4 * std::int64_t{machine.sms} && !choices.empty())
       break;
     for (stage.splits = 1; stage.splits <= kMaxSplits; ++stage.splits) {
-      if (stage.splits > 1 && (k_blocks < std::int64_t{stage.splits} * kFewestPieceBlocks ||
+      if (stage.splits > 1 && (k_blocks(sizes) < std::int64_t{stage.splits} * kFewestPieceBlocks ||
                                tiles * stage.splits > (layer + 1 == shape.layer_count ? 5 : 2) *
                                                           std::int64_t{machine.sms} / 2)) {
         break;

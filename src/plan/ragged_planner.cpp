@@ -35,7 +35,8 @@ RaggedLoad expected_load(const ExpertShape& shape) {
 /// With few tokens a cluster has next to nothing to share.
 Plan ragged_layout(const ChainShape& tile, int sms, double rows_per_weight) {
   return {.cluster_size = sms > 1 && rows_per_weight >= kDramBoundRows ? 2 : 1,
-          .stage_count = tile.layer_count};
+          .stage_count = tile.layer_count,
+          .token_width = tile.precision() == Precision::kMxfp8 ? widest_token_tile(tile) : 0};
 }
 
 StagePlan ragged_stage(int width, const ChainShape& tile, int layer, double rows_per_weight) {
@@ -56,7 +57,9 @@ StagePlan ragged_stage(int width, const ChainShape& tile, int layer, double rows
 /// The widest tile that still gives most SMs one. `tiles(width)` counts them.
 template <typename Tiles>
 int ragged_width(const LayerShape& layer, double rows_per_weight, int sms, Tiles tiles) {
-  int width = rows_per_weight < kDramBoundRows ? kTileRows : kMaxTileWidth;
+  const bool starts_narrow =
+      rows_per_weight < kDramBoundRows || !allows_width(layer, kMaxTileWidth);
+  int width = starts_narrow ? std::max(kTileRows, tile_width_step(layer)) : kMaxTileWidth;
   while (width > tile_width_step(layer) &&
          (tiles(width) < 0.7 * sms || layer.weight_rows() <= width))
     width /= 2;

@@ -94,7 +94,7 @@ std::pair<Schedule, GroupSchedule> make_schedule(std::span<const ChainShape> gro
     const LayerShape& layer = group.layers()[0];
     const GroupProblem problem{schedule.ticket_count, static_cast<int>(group.tokens),
                                static_cast<int>(ceil_div(layer.outputs, plan.stages[0].tile_width)),
-                               static_cast<int>(ceil_div(layer.inputs, kBlockK)), layer.transposed};
+                               static_cast<int>(k_blocks(layer)), layer.transposed};
     problems.problems[problems.count++] = problem;
     schedule.ticket_count += ceil_div(problem.tokens, schedule.token_box_rows) *
                              ceil_div(problem.column_tiles, plan.cluster_size);

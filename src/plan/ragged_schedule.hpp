@@ -1,7 +1,8 @@
 // task() for work whose token tiles are not all alike: experts, and the GEMMs of a group.
 //
-// Both take their tile shapes from a Schedule, whose stages are never split or swapped. Every token
-// tile takes the same number of tickets in a stage: one for each strip of a cluster's columns.
+// Both take their tile shapes from a Schedule, whose stages are never split, and are swapped only
+// for MXFP8. Every token tile takes the same number of tickets in a stage: one for each
+// strip of a cluster's columns.
 #pragma once
 
 #include <span>

@@ -22,6 +22,9 @@ Schedule make_schedule(const ChainShape& shape, const Plan& plan, int first_laye
   schedule.token_box_rows = token_box_rows(plan, shape.tokens);
   schedule.partial_rows = partial_rows(plan, shape.tokens);
   schedule.is_swapped = plan.is_swapped();
+  schedule.precision = shape.precision();
+  schedule.block_k = block_k(schedule.precision);
+  schedule.token_row_bytes = token_row_bytes(schedule.precision);
   schedule.first_layer = first_layer;
   schedule.stage_count = layer_count;
 
@@ -35,7 +38,8 @@ Schedule make_schedule(const ChainShape& shape, const Plan& plan, int first_laye
     stage.strips = {ceil_div(stage.column_tiles, plan.cluster_size)};
     stage.flags_per_row = stage.column_tiles;
     stage.product_width = product_width(plan, stage.plan);
-    stage.k_blocks = ceil_div(static_cast<int>(layer.inputs), kBlockK);
+    stage.k_blocks = static_cast<int>(k_blocks(layer));
+    stage.quantizes_output = layer.quantizes_output;
     stage.splits = {stage.plan.splits};
 
     const int group_rows = smaller(stage.plan.group_rows, schedule.row_tiles);

@@ -31,6 +31,7 @@ struct StageSchedule {
   int first_partial_flag;
   int first_partial_float;
   bool has_tile_flags;  ///< The next stage of this launch awaits its tiles by them.
+  bool quantizes_output;
 };
 
 /// The stages of one launch. Tickets are in dependency order: a task waits only on lower ones.
@@ -46,7 +47,10 @@ struct Schedule {
   int partial_floats;
   int first_layer;
   int stage_count;
+  int block_k;          ///< The values in a K block.
+  int token_row_bytes;  ///< One token's part of a K block.
   bool is_swapped;
+  Precision precision;
   StageSchedule stages[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
 };
 
@@ -174,14 +178,16 @@ TILEPIPE_HOST_DEVICE FlagRange input_flags(const Schedule& schedule, const Task&
   if (work.stage == 0 || work.rows == 0) return {0, 0};
   const StageSchedule& source = schedule.stages[work.stage - 1];
   const int first = tile_flag(source, work.row_tile, 0);
-  return {first + k_begin * kBlockK / source.tile_columns,
-          first + smaller((k_end * kBlockK - 1) / source.tile_columns + 1, source.column_tiles)};
+  return {first + k_begin * schedule.block_k / source.tile_columns,
+          first + smaller((k_end * schedule.block_k - 1) / source.tile_columns + 1,
+                          source.column_tiles)};
 }
 
 /// How many K blocks of the task's input lie wholly in the tiles before `flag`.
 TILEPIPE_HOST_DEVICE int blocks_before_flag(const Schedule& schedule, const Task& work, int flag) {
   const StageSchedule& source = schedule.stages[work.stage - 1];
-  return (flag - tile_flag(source, work.row_tile, 0)) * source.tile_columns.value / kBlockK;
+  return (flag - tile_flag(source, work.row_tile, 0)) * source.tile_columns.value /
+         schedule.block_k;
 }
 
 /// The pieces whose sums the task adds to its own.

@@ -46,7 +46,7 @@ TaskCost task_cost(const Machine& machine, const Schedule& schedule, int stage,
   const double width = tiles.product_width;
   const double tokens = static_cast<double>(schedule.tokens) / schedule.row_tiles;
   const double weight_bytes = plan.tile_width * kBlockRowBytes;
-  const double block_bytes = weight_bytes + schedule.token_box_rows * kBlockRowBytes;
+  const double block_bytes = weight_bytes + schedule.token_box_rows * schedule.token_row_bytes;
 
   // A warpgroup with no token skips its product. Below a width of 64, reading the 64-row operand
   // from shared memory takes longer than multiplying.
@@ -54,7 +54,9 @@ TaskCost task_cost(const Machine& machine, const Schedule& schedule, int stage,
       schedule.is_swapped
           ? kTileRows
           : static_cast<double>(round_up(schedule.tokens, kWarpgroupRows)) / schedule.row_tiles;
-  const double flops = 2.0 * kBlockK * rows * std::max(width, (width + kWarpgroupRows) / 2);
+  // In 16-bit terms: FP8 multiplies twice the values in the same time.
+  const int depth = schedule.precision == Precision::kMxfp8 ? kQuantizedBlockK : kBlockK;
+  const double flops = 2.0 * depth * rows * std::max(width, (width + kWarpgroupRows) / 2);
   const int ring_slots =
       std::min(kRingSlots, static_cast<int>(kRingBytes / (plan.slot_depth * block_bytes)));
 
@@ -67,8 +69,8 @@ TaskCost task_cost(const Machine& machine, const Schedule& schedule, int stage,
       machine.block_us + machine.slot_us / plan.slot_depth, machine.load_us / blocks_in_flight);
 
   const Sharing shared = sharing(schedule, plan);
-  const double l2_bytes =
-      weight_bytes * (1 - shared.weights / 2) + tokens * kBlockRowBytes * (1 - shared.tokens / 2);
+  const double l2_bytes = weight_bytes * (1 - shared.weights / 2) +
+                          tokens * schedule.token_row_bytes * (1 - shared.tokens / 2);
   // The last column tile may hang over the edge, and a group of token tiles reads weights once.
   const double dram_bytes = static_cast<double>(layer.weight_rows()) / tiles.column_tiles *
                             kBlockRowBytes / std::min(schedule.row_tiles, plan.group_rows);
