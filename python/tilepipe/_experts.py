@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
-from tilepipe import _core
+from tilepipe import _autocast, _core, _library
 from tilepipe._autograd import forbid_backward
 from tilepipe._operations import Activation
 from tilepipe._options import Options, lower_options
+from tilepipe._registry import split_weights
+from tilepipe._tracing import is_traced
 
 
 def moe(
@@ -54,8 +57,21 @@ def moe(
     Raises:
         TypeError, ValueError: For bad arguments, before anything is launched.
     """
-    tensors = (x, gate_up, down, expert_ids, expert_weights)
+    traced = is_traced(x)
+    if (traced or _autocast.is_any_enabled()) and (dtype := _autocast.target_dtype(x, out)):
+        x, gate_up, down, gate_up_bias, down_bias = _autocast.cast(
+            dtype, x, gate_up, down, gate_up_bias, down_bias
+        )
+        if _autocast.needs_cast(expert_weights, dtype):
+            expert_weights = expert_weights.to(torch.float32)
+
     gating = (gated, interleaved, limit, alpha, up_offset)
+    if traced:
+        weights, scales, recipes = split_weights([gate_up, down])
+        extras = (expert_ids, expert_weights, gate_up_bias, down_bias)
+        arguments = (x, *weights, *extras, *scales, recipes, activation, *gating)
+        return _library.call("moe", arguments, out, options)
+    tensors = (x, gate_up, down, expert_ids, expert_weights)
     native = lower_options("moe", options)
     call = _core.lower_moe(*tensors, activation, gate_up_bias, down_bias, *gating, out, native)
     result = call.run()
@@ -74,6 +90,15 @@ def grouped_gemm(
     An input is [..., in] and its weight [out, in]. One of `outs` may be its own input, and must be
     apart from everything else. Everything else is as for `mlp`.
     """
+    inputs = list(inputs) if isinstance(inputs, Iterable) else inputs
+    if isinstance(inputs, list) and inputs and isinstance(weights, Iterable):
+        outs = list(outs) if isinstance(outs, Iterable) else outs
+        first_out = outs[0] if isinstance(outs, list) and outs else None
+        if dtype := _autocast.target_dtype(inputs[0], first_out):
+            inputs, weights = _autocast.cast(dtype, *inputs), _autocast.cast(dtype, *weights)
+        if is_traced(inputs[0]):
+            return _library.call_grouped((inputs, *split_weights(weights)), outs, options)
+
     call = _core.lower_grouped_gemm(inputs, weights, outs, lower_options("grouped_gemm", options))
     results = call.run()
     if call.needs_gradient:

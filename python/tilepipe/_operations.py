@@ -5,9 +5,11 @@ from typing import Literal
 
 from torch import Tensor
 
-from tilepipe import _core
+from tilepipe import _autocast, _core, _library
 from tilepipe._autograd import forbid_backward
 from tilepipe._options import Options, lower_options
+from tilepipe._registry import split_weights
+from tilepipe._tracing import is_traced
 
 Activation = Literal["identity", "relu", "relu2", "gelu", "gelu_tanh", "silu"]
 
@@ -53,24 +55,51 @@ def mlp(
     Raises:
         TypeError, ValueError: For bad arguments, before anything is launched.
     """
-    native = lower_options("mlp", options)
-    call = _core.lower_mlp(
-        x,
-        up,
-        down,
-        activation,
-        gate,
-        up_bias,
-        gate_bias,
-        down_bias,
-        residual,
-        norm_weight,
-        norm_eps,
-        out,
-        native,
-    )
-    result = call.run()
-    return forbid_backward(result, call) if call.needs_gradient else result
+    traced = is_traced(x)
+    if (traced or _autocast.is_any_enabled()) and (dtype := _autocast.target_dtype(x, out)):
+        x, norm_weight = _autocast.normalize_first(x, norm_weight, norm_eps)
+        x, up, down, gate, up_bias, gate_bias, down_bias, norm_weight = _autocast.cast(
+            dtype, x, up, down, gate, up_bias, gate_bias, down_bias, norm_weight
+        )
+        if residual is not None and out is None and _autocast.adds_later(residual, x, down, dtype):
+            return residual + mlp(
+                x,
+                up,
+                down,
+                activation=activation,
+                gate=gate,
+                up_bias=up_bias,
+                gate_bias=gate_bias,
+                down_bias=down_bias,
+                norm_weight=norm_weight,
+                norm_eps=norm_eps,
+                options=options,
+            )
+        (residual,) = _autocast.cast(dtype, residual)
+
+    if not traced:
+        call = _core.lower_mlp(
+            x,
+            up,
+            down,
+            activation,
+            gate,
+            up_bias,
+            gate_bias,
+            down_bias,
+            residual,
+            norm_weight,
+            norm_eps,
+            out,
+            lower_options("mlp", options),
+        )
+        result = call.run()
+        return forbid_backward(result, call) if call.needs_gradient else result
+
+    weights, scales, recipes = split_weights([up, down, gate])
+    extras = (up_bias, gate_bias, down_bias, residual, norm_weight)
+    arguments = (x, *weights, *extras, *scales, recipes, activation, norm_eps)
+    return _library.call("mlp", arguments, out, options)
 
 
 def chain(
@@ -85,6 +114,11 @@ def chain(
 
     Everything else is as for `mlp`.
     """
+    traced = is_traced(x)
+    if (traced or _autocast.is_any_enabled()) and (dtype := _autocast.target_dtype(x, out)):
+        x, *weights = _autocast.cast(dtype, x, *weights)
+    if traced:
+        return _library.call("chain", (x, *split_weights(weights), activation), out, options)
     call = _core.lower_chain(x, weights, activation, out, lower_options("chain", options))
     result = call.run()
     return forbid_backward(result, call) if call.needs_gradient else result

@@ -1,12 +1,21 @@
 """How a call runs."""
 
 import dataclasses
+import functools
 from numbers import Integral, Real
 from typing import Any, Literal
+
+from torch.compiler import is_dynamo_compiling
 
 from tilepipe import _core
 
 _LARGEST_INT = 2**31 - 1
+
+# The fields of Options, as every operator's schema ends.
+OPERATOR_ARGUMENTS = (
+    'str scheduler="auto", str kernel="auto", bool pipelined=True, int? max_sms=None, '
+    "float timeout_s=10.0"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,18 +37,32 @@ class Options:
     timeout_s: float = 10.0
 
     def __post_init__(self) -> None:
+        # Dynamo cannot trace the extension. The operator validates what it is given.
+        if not is_dynamo_compiling():
+            _ = self._native
+
+    @functools.cached_property
+    def _native(self) -> _core.Options:
+        """Lowered once, so that a call pays for neither parsing nor validation."""
         self._require("scheduler", str, "a str")
         self._require("kernel", str, "a str")
         self._require("pipelined", bool, "a bool")
         self._require("timeout_s", Real, "a number")
+        if self.max_sms is not None:
+            self._require("max_sms", Integral, "an int or None")
+        return _core.make_options(**self._keywords())
+
+    def _keywords(self) -> dict[str, Any]:
         max_sms = self.max_sms
         if max_sms is not None:
-            self._require("max_sms", Integral, "an int or None")
             max_sms = max(-_LARGEST_INT, min(int(max_sms), _LARGEST_INT))
-        # Lowered once here, so that a call pays for neither parsing nor validation.
-        vars(self)["_native"] = _core.make_options(
-            self.scheduler, self.kernel, self.pipelined, max_sms, float(self.timeout_s)
-        )
+        return {
+            "scheduler": self.scheduler,
+            "kernel": self.kernel,
+            "pipelined": self.pipelined,
+            "max_sms": max_sms,
+            "timeout_s": float(self.timeout_s),
+        }
 
     def __reduce__(self) -> tuple[type["Options"], tuple[Any, ...]]:
         return type(self), dataclasses.astuple(self)
@@ -50,13 +73,24 @@ class Options:
             raise TypeError(f"tilepipe.Options: {field} is {value!r}, but must be {description}")
 
 
-_DEFAULT: _core.Options = vars(Options())["_native"]
+_DEFAULT = Options()._native
 
 
 def lower_options(operation: str, options: Options | None) -> _core.Options:
     if options is None:
         return _DEFAULT
     if not isinstance(options, Options):
-        raise TypeError(f"tilepipe.{operation}: options is {options!r}, but must be an Options")
-    native: _core.Options = options.__dict__["_native"]
-    return native
+        raise _wrong_type(operation, options)
+    return options._native
+
+
+def operator_keywords(operation: str, options: Options | None) -> dict[str, Any]:
+    if options is None:
+        return {}
+    if not isinstance(options, Options):
+        raise _wrong_type(operation, options)
+    return options._keywords()
+
+
+def _wrong_type(operation: str, options: object) -> TypeError:
+    return TypeError(f"tilepipe.{operation}: options is {options!r}, but must be an Options")

@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilepipe import _core
-from tilepipe._autograd import forbid_backward
+from tilepipe._autograd import forbid_backward, refuse_tangents
 from tilepipe._core import Partition
 from tilepipe._devices import CPU, Device, integer, lower_devices, torch_device
 from tilepipe._group import Membership
@@ -41,8 +42,13 @@ class ParallelBlock:
         """Returns the block's result for `x`, plus `residual`, by the conventions of `mlp`.
 
         The tensors lie on `self.device`, and `x` has at most `max_tokens` tokens. Calls on one
-        block are ordered. The block must outlive every graph that has captured a call.
+        block are ordered. The block must outlive every graph that has captured a call. Under
+        torch.compile the call is a graph break.
         """
+        if is_dynamo_compiling():
+            result: Tensor = _call_uncompiled(self, x, residual, out)
+            return result
+        refuse_tangents(self._operation, (x, residual))
         call = self._block.lower(x, residual, out)
         result = call.run()
         return forbid_backward(result, call) if call.needs_gradient else result
@@ -131,6 +137,10 @@ class ParallelBlock:
         if self.fallback_reason and share_with is None:
             message = f"tilepipe.{self._operation}: {self.fallback_reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+# torch.compiler.disable would import Dynamo at once, which takes seconds.
+_call_uncompiled = torch._disable_dynamo(ParallelBlock.__call__)
 
 
 class ParallelMlp(ParallelBlock):

@@ -60,6 +60,8 @@ def test_a_wrong_dtype(block, name):
 @pytest.mark.parametrize("name", TENSORS)
 def test_a_device_that_has_no_back_end(block, name):
     message = f"{name} is on meta, but must be on the CPU or a CUDA device"
+    if name == "x":
+        message = f"up is on {block['up'].device} and x is on meta"
     assert_refused(block, {name: block[name].to("meta")}, ValueError, message)
 
 

@@ -1,0 +1,188 @@
+"""The operators under torch.ops.tilepipe, through which PyTorch's tracers see a call.
+
+Exported programs hold these schemas, so an argument may only be added, last and with a default.
+A quantised weight travels as its FP8 data, its scales and its recipe. Any other weight has None
+for scales and "" for a recipe.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilepipe import _autograd, _core, _fakes
+from tilepipe._options import OPERATOR_ARGUMENTS, Options, lower_options, operator_keywords
+from tilepipe._registry import define, join_weight
+
+_MLP_ARGUMENTS = (
+    "Tensor x, Tensor up, Tensor down, Tensor? gate, Tensor? up_bias, Tensor? gate_bias, "
+    "Tensor? down_bias, Tensor? residual, Tensor? norm_weight, Tensor? up_scales, "
+    "Tensor? down_scales, Tensor? gate_scales, str[] recipes, str activation, float norm_eps"
+)
+_CHAIN_ARGUMENTS = "Tensor x, Tensor[] weights, Tensor?[] scales, str[] recipes, str activation"
+_MOE_ARGUMENTS = (
+    "Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor expert_weights, "
+    "Tensor? gate_up_bias, Tensor? down_bias, Tensor? gate_up_scales, Tensor? down_scales, "
+    "str[] recipes, str activation, bool gated, bool interleaved, float? limit, float alpha, "
+    "float up_offset"
+)
+_GROUPED_ARGUMENTS = "Tensor[] inputs, Tensor[] weights, Tensor?[] scales, str[] recipes"
+
+
+def call(
+    operation: str, arguments: Sequence[Any], out: Tensor | None, options: Options | None
+) -> Tensor:
+    """Calls the functional operator, or with `out`, the one that writes to it."""
+    keywords = operator_keywords(operation, options)
+    _autograd.refuse_tangents(operation, arguments)
+    functional: Callable[..., Tensor] = getattr(torch.ops.tilepipe, operation)
+    if out is None:
+        return functional(*arguments, **keywords)
+    if not _autograd.needs_gradient([*arguments, out]):
+        getattr(torch.ops.tilepipe, f"{operation}_out")(*arguments, out, **keywords)
+        return out
+    # `out` may be x, whose values the backward pass needs.
+    x, *rest = arguments
+    return _copy_result(operation, "out", functional(x.clone(), *rest, **keywords), out)
+
+
+def call_grouped(
+    arguments: Sequence[Any], outs: Iterable[Tensor] | None, options: Options | None
+) -> list[Tensor]:
+    keywords = operator_keywords("grouped_gemm", options)
+    _autograd.refuse_tangents("grouped_gemm", arguments)
+    results: list[Tensor] = torch.ops.tilepipe.grouped_gemm(*arguments, **keywords)
+    if outs is None:
+        return results
+    return [
+        _copy_result("grouped_gemm", f"outs[{index}]", result, out)
+        for index, (result, out) in enumerate(zip(results, outs, strict=True))
+    ]
+
+
+def _copy_result(operation: str, name: str, result: Tensor, out: Tensor) -> Tensor:
+    """copy_() alone would broadcast and convert."""
+    label = f"tilepipe.{operation}: {name}"
+    if out.dtype != result.dtype:
+        raise TypeError(f"{label} is {out.dtype}, but must be {result.dtype}")
+    if out.shape != result.shape or out.device != result.device:
+        raise ValueError(
+            f"{label} is {list(out.shape)} on {out.device}, but must be {list(result.shape)} on "
+            f"{result.device}"
+        )
+    return out.copy_(result)
+
+
+@functools.lru_cache(maxsize=64)
+def _lowered(**options: Any) -> _core.Options:
+    return lower_options("Options", Options(**options))
+
+
+def _joined(*parts: Sequence[Any]) -> list[Any]:
+    return [join_weight(*weight) for weight in zip(*parts, strict=True)]
+
+
+def _run_mlp(
+    x: Tensor,
+    up: Any,
+    down: Any,
+    gate: Any,
+    up_bias: Tensor | None,
+    gate_bias: Tensor | None,
+    down_bias: Tensor | None,
+    residual: Tensor | None,
+    norm_weight: Tensor | None,
+    up_scales: Tensor | None,
+    down_scales: Tensor | None,
+    gate_scales: Tensor | None,
+    recipes: list[str],
+    activation: str,
+    norm_eps: float,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    up, down, gate = _joined((up, down, gate), (up_scales, down_scales, gate_scales), recipes)
+    extras = (gate, up_bias, gate_bias, down_bias, residual, norm_weight, norm_eps)
+    return _core.lower_mlp(x, up, down, activation, *extras, out, _lowered(**options)).run()
+
+
+def _run_chain(
+    x: Tensor,
+    weights: list[Tensor],
+    scales: list[Tensor | None],
+    recipes: list[str],
+    activation: str,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    layers = _joined(weights, scales, recipes)
+    return _core.lower_chain(x, layers, activation, out, _lowered(**options)).run()
+
+
+def _run_moe(
+    x: Tensor,
+    gate_up: Any,
+    down: Any,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    gate_up_scales: Tensor | None,
+    down_scales: Tensor | None,
+    recipes: list[str],
+    activation: str,
+    gated: bool,
+    interleaved: bool,
+    limit: float | None,
+    alpha: float,
+    up_offset: float,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    gate_up, down = _joined((gate_up, down), (gate_up_scales, down_scales), recipes)
+    tensors = (x, gate_up, down, expert_ids, expert_weights)
+    extras = (gate_up_bias, down_bias, gated, interleaved, limit, alpha, up_offset)
+    return _core.lower_moe(*tensors, activation, *extras, out, _lowered(**options)).run()
+
+
+def _run_grouped_gemm(
+    inputs: list[Tensor],
+    weights: list[Tensor],
+    scales: list[Tensor | None],
+    recipes: list[str],
+    **options: Any,
+) -> list[Tensor]:
+    groups = _joined(weights, scales, recipes)
+    return _core.lower_grouped_gemm(inputs, groups, None, _lowered(**options)).run()
+
+
+def _define(
+    name: str, arguments: str, result: str, run: Callable[..., Any], fake: Callable[..., Any]
+) -> None:
+    schema = f"({arguments}, *, {OPERATOR_ARGUMENTS}) -> {result}"
+    define(name, schema, run, fake)
+
+
+def _define_with_out(
+    name: str, arguments: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]
+) -> None:
+    def without_result(function: Callable[..., Tensor]) -> Callable[..., None]:
+        def write(*operands: Any, **options: Any) -> None:
+            function(*operands, **options)
+
+        return write
+
+    _define(name, arguments, "Tensor", run, fake)
+    with_out = f"{arguments}, Tensor(a!) out"
+    _define(f"{name}_out", with_out, "()", without_result(run), without_result(fake))
+    _autograd.register_refusal(f"{name}_out")
+
+
+_define_with_out("mlp", _MLP_ARGUMENTS, _run_mlp, _fakes.mlp)
+_define_with_out("chain", _CHAIN_ARGUMENTS, _run_chain, _fakes.chain)
+_define_with_out("moe", _MOE_ARGUMENTS, _run_moe, _fakes.moe)
+_define("grouped_gemm", _GROUPED_ARGUMENTS, "Tensor[]", _run_grouped_gemm, _fakes.grouped_gemm)
+for _name in ("mlp", "chain", "moe", "grouped_gemm"):
+    _autograd.register_no_gradient(_name, _autograd.no_backward_message(_name))
