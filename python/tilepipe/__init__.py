@@ -13,6 +13,7 @@ from tilepipe._experts import grouped_gemm, moe
 from tilepipe._operations import chain, check, mlp
 from tilepipe._options import Options
 from tilepipe._parallel import ParallelChain, ParallelMlp, StrategyChoice
+from tilepipe._patch import PatchReport, patch, unpatch
 from tilepipe._quantize import quantize, quantize_with_transpose
 from tilepipe._quantized_tensor import QuantizedTensor
 from tilepipe._tuning import TuneReport, tune, tune_chain, tune_moe
@@ -22,6 +23,7 @@ __all__ = [
     "ParallelChain",
     "ParallelMlp",
     "Partition",
+    "PatchReport",
     "QuantizedTensor",
     "StrategyChoice",
     "TuneReport",
@@ -32,9 +34,11 @@ __all__ = [
     "mlp",
     "moe",
     "partitions",
+    "patch",
     "quantize",
     "quantize_with_transpose",
     "tune",
     "tune_chain",
     "tune_moe",
+    "unpatch",
 ]
