@@ -66,6 +66,20 @@ class TicketSource {
     return ticket_ < rules_.ticket_count ? ticket_ : kNoTicket;
   }
 
+  /// In place of next(), for Cluster Launch Control. The rules are those of kSingleTile, so each
+  /// worker of the launch stands for one draw. A worker makes its own, and then that of each one
+  /// that `try_cancel()` keeps from starting. It leaves at the first failure, which need not mean
+  /// that no work is left: the others then start as usual.
+  template <typename TryCancel>
+  TILEPIPE_HOST_DEVICE int next_by_permit(TryCancel try_cancel) {
+    // Experts may have fewer tickets than workers. The draws past the end must still be made.
+    while (ticket_ == kNoTicket || try_cancel()) {
+      ticket_ = draw();
+      if (ticket_ < rules_.ticket_count) return ticket_;
+    }
+    return kNoTicket;
+  }
+
   /// This launch's epoch, known after the first next().
   [[nodiscard]] TILEPIPE_HOST_DEVICE std::uint32_t epoch() const { return epoch_; }
 

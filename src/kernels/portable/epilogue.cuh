@@ -1,0 +1,269 @@
+// Takes a pass's sums through shared memory, a band of 64 tokens at a time. There each thread finds
+// eight adjacent columns, so one short loop serves every shape and stores whole pieces.
+#pragma once
+
+#include "core/activation.hpp"
+#include "kernels/portable/tile.cuh"
+
+namespace tilepipe::kernels::portable {
+
+inline constexpr int kBandRows = 64;
+
+class Band {
+ public:
+  /// The band starts `row` tokens into the tile.
+  __device__ __forceinline__ Band(const Block& block, const Tile& tile, const Pass& pass, int row)
+      : block_(block),
+        tile_(tile),
+        pass_(pass),
+        row_(row),
+        rows_(smaller(tile.work.rows - row, kBandRows)),
+        pass_columns_(tile.columns_in(pass.shape.width)),
+        poison_(block.is_poisoned ? __int_as_float(0x7FFFFFFF) : 0.0F) {}
+
+  /// Takes the first half of the sums, and moves the second into its place.
+  __device__ __forceinline__ void finish(Sums& sums) const {
+    __syncthreads();  // The buffer is free.
+    if (has_residual()) copy_residual();
+    lay_out(sums);
+    __syncthreads();
+    if (!tile_.work.is_finisher) return store_partial();
+    if (tile_.work.split > 0) {
+      add_partials();
+      __syncthreads();
+    }
+    store_output();
+  }
+
+ private:
+  using Values = float[kPieceValues];
+
+  /// A row holds the first four sums of every eight, and then the others. With this padding neither
+  /// the writers nor the readers meet in a bank.
+  static constexpr int kHalfRowFloats = kWide.width / 2 + 4;
+  static constexpr int kRowFloats = 2 * kHalfRowFloats;
+  static constexpr int kResidualStart = kBandRows * kRowFloats * sizeof(float);
+  static_assert(kResidualStart + kBandRows * kWide.width * kElementBytes <= kBufferBytes);
+
+  /// The thread's eight of `width` columns, in every `row_step`th row from `row` on.
+  struct Share {
+    int column;
+    int row;
+    int row_step;
+  };
+
+  [[nodiscard]] __device__ __forceinline__ Share share_of(int width) const {
+    const int shift = __ffs(width / kPieceValues) - 1;
+    return {block_.thread * kPieceValues & (width - 1), block_.thread >> shift, kThreads >> shift};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float4* sums_at(int row, int weight_row) const {
+    return reinterpret_cast<float4*>(block_.shared.buffer) + row * (kRowFloats / 4) +
+           static_cast<unsigned>(weight_row) / kPieceValues;
+  }
+
+  __device__ __forceinline__ void read(Values& values, int row, int weight_row,
+                                       const Values& bias) const {
+    const float4 low = sums_at(row, weight_row)[0];
+    const float4 high = sums_at(row, weight_row)[kHalfRowFloats / 4];
+    const Values sums = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < kPieceValues; ++i) values[i] = sums[i] + bias[i];
+  }
+
+  __device__ __forceinline__ void lay_out(Sums& sums) const {
+    const Shape shape = pass_.shape;
+    const unsigned lane = threadIdx.x % 32;
+    const unsigned warp = threadIdx.x / 32;
+    const int down_mask = shape.warps_down() - 1;
+    auto* first = reinterpret_cast<float2*>(sums_at((warp & down_mask) * 16 + lane / 4,
+                                                    (warp >> down_mask) * shape.warp_width())) +
+                  lane / 2 % 2 * (kHalfRowFloats / 2) + lane % 2;
+#pragma unroll
+    for (int across = 0; across < 8; ++across) {
+#pragma unroll
+      for (int down = 0; down < 2; ++down) {
+        float(&own)[4] = sums[down][across];
+        if (across * 8 < shape.warp_width()) {
+          first[32 * down * (kRowFloats / 2) + 2 * across] = {own[0], own[1]};
+          first[(32 * down + 8) * (kRowFloats / 2) + 2 * across] = {own[2], own[3]};
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) own[i] = sums[down + 2][across][i];
+      }
+    }
+  }
+
+  /// Where a piece of K keeps the sums of a weight row of the band's first token, or null past the
+  /// tile's edge. Its rows are a tile's width long, with the gate's half first.
+  [[nodiscard]] __device__ __forceinline__ float* partial_at(int split, int weight_row) const {
+    const int column = pass_.column + (weight_row & (pass_columns_ - 1));
+    if (column >= tile_.columns()) return nullptr;
+    return block_.parameters.partials + partial_offset(block_.schedule(), tile_.work, split) +
+           row_ * tile_.stage().plan.tile_width + column +
+           (weight_row < pass_columns_ ? 0 : tile_.stage().tile_columns.value);
+  }
+
+  __device__ __forceinline__ void store_partial() const {
+    const Share share = share_of(pass_.shape.width);
+    float* first = partial_at(tile_.work.split, share.column);
+    if (first == nullptr) return;
+    const int width = tile_.stage().plan.tile_width;
+    const Values poison = {poison_, poison_, poison_, poison_, poison_, poison_, poison_, poison_};
+#pragma unroll 1
+    for (int row = share.row; row < rows_; row += share.row_step) {
+      Values values;
+      read(values, row, share.column, poison);
+      auto* target = reinterpret_cast<float4*>(first + row * width);
+      __stcg(target, {values[0], values[1], values[2], values[3]});
+      __stcg(target + 1, {values[4], values[5], values[6], values[7]});
+    }
+  }
+
+  /// Adds the other pieces of K in their order. A batch's loads are on their way together, be they
+  /// of several pieces or of several rows.
+  __device__ __forceinline__ void add_partials() const {
+    constexpr int kBatch = 4;
+    const Share share = share_of(pass_.shape.width);
+    const float* first = partial_at(0, share.column);
+    if (first == nullptr) return;
+    const int width = tile_.stage().plan.tile_width;
+    const int piece_floats = block_.schedule().partial_rows * tile_.stage().product_width;
+    const int splits = tile_.work.split;
+#pragma unroll 1
+    for (int row = share.row, split = 0; row < rows_;) {
+      int rows[kBatch];
+      float4 loaded[kBatch][2];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        rows[i] = row;
+        const auto* source = reinterpret_cast<const float4*>(first + split * piece_floats +
+                                                             smaller(row, rows_ - 1) * width);
+        loaded[i][0] = __ldcg(source);
+        loaded[i][1] = __ldcg(source + 1);
+        split = split + 1 < splits ? split + 1 : 0;
+        if (split == 0) row += share.row_step;
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        if (rows[i / 2] >= rows_) break;
+        float4& own = sums_at(rows[i / 2], share.column)[i % 2 * (kHalfRowFloats / 4)];
+        const float4 other = loaded[i / 2][i % 2];
+        own = {own.x + other.x, own.y + other.y, own.z + other.z, own.w + other.w};
+      }
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool has_residual() const {
+    return tile_.work.is_finisher && tile_.extras().residual.data != nullptr;
+  }
+  [[nodiscard]] __device__ __forceinline__ static int residual_offset(int row, int column) {
+    return kResidualStart + (row * kWide.width + column) * static_cast<int>(kElementBytes);
+  }
+  [[nodiscard]] __device__ __forceinline__ std::uint16_t* start_in(const Strided& matrix,
+                                                                   const Share& share) const {
+    return matrix.data + (tile_.first_row() + row_ + share.row) * matrix.stride +
+           (tile_.first_column() + pass_.column + share.column);
+  }
+  [[nodiscard]] __device__ __forceinline__ int columns_of(const Share& share) const {
+    return smaller(tile_.columns() - pass_.column - share.column, kPieceValues);
+  }
+
+  /// Each thread copies the pieces that it will add itself.
+  __device__ __forceinline__ void copy_residual() const {
+    const Share share = share_of(pass_columns_);
+    const int columns = columns_of(share);
+    const Strided& residual = tile_.extras().residual;
+    const std::uint16_t* source = start_in(residual, share);
+#pragma unroll 1
+    for (int row = share.row; row < rows_;
+         row += share.row_step, source += share.row_step * residual.stride) {
+      ptx::copy_part_if(columns > 0, block_.buffer_address() + residual_offset(row, share.column),
+                        source, columns * kElementBytes);
+    }
+    ptx::close_copy_group();
+  }
+
+  /// A poisoned block's bias is NaN.
+  __device__ __forceinline__ void load_bias(Values& values, const Strided& bias,
+                                            const Share& share) const {
+#pragma unroll
+    for (float& value : values) value = poison_;
+    if (bias.data == nullptr) return;
+    const std::uint16_t* source =
+        bias.data + tile_.work.weight * tile_.extras().expert_strides.bias +
+        (tile_.first_column() + pass_.column + share.column) * bias.stride;
+    std::uint32_t pairs[kPieceValues / 2] = {};
+    const int columns = columns_of(share);
+#pragma unroll
+    for (int i = 0; i < kPieceValues; ++i, source += bias.stride) {
+      pairs[i / 2] |= std::uint32_t{i < columns ? __ldca(source) : std::uint16_t{0}} << i % 2 * 16;
+    }
+    block_.add_scaled(values, {pairs[0], pairs[1], pairs[2], pairs[3]}, 1.0F);
+  }
+
+  template <Activation kActivation>
+  __device__ __forceinline__ static void activate_all(Values& values) {
+#pragma unroll
+    for (float& value : values) value = activate<kActivation>(value);
+  }
+
+  __device__ __forceinline__ static void activate_all(Activation activation, Values& values) {
+    if (activation == Activation::kIdentity) return;
+    if (activation == Activation::kSilu) return activate_all<Activation::kSilu>(values);
+    if (activation == Activation::kGeluTanh) return activate_all<Activation::kGeluTanh>(values);
+    if (activation == Activation::kGelu) return activate_all<Activation::kGelu>(values);
+    if (activation == Activation::kRelu) return activate_all<Activation::kRelu>(values);
+    activate_all<Activation::kRelu2>(values);
+  }
+
+  /// A last piece is stored whole: an output that ends inside one lies in the workspace.
+  __device__ __forceinline__ void store_output() const {
+    const Share share = share_of(pass_columns_);
+    if (columns_of(share) <= 0) return;
+    const StageExtras& extras = tile_.extras();
+    const ExpertParameters& experts = block_.parameters.experts;
+    const bool is_gated = tile_.is_gated();
+    const bool adds_residual = has_residual();
+    const Activation activation = extras.activation;
+    Values first_bias;
+    Values up_bias;
+    load_bias(first_bias, is_gated ? extras.gate_bias : extras.bias, share);
+    load_bias(up_bias, is_gated ? extras.bias : Strided{}, share);
+    ptx::wait_for_copy_groups<0>();
+
+    std::uint16_t* target = start_in(tile_.product().output, share);
+    const std::int64_t target_step = share.row_step * tile_.product().output.stride;
+#pragma unroll 1
+    for (int row = share.row; row < rows_; row += share.row_step, target += target_step) {
+      Values values;
+      Values up = {1, 1, 1, 1, 1, 1, 1, 1};
+      read(values, row, share.column, first_bias);
+      if (is_gated) {
+        read(up, row, pass_columns_ + share.column, up_bias);
+        if (experts.has_clamp) {
+#pragma unroll
+          for (int i = 0; i < kPieceValues; ++i)
+            apply(experts.clamp, experts.inverse_alpha, values[i], up[i]);
+        }
+      } else if (adds_residual) {
+        const std::uint8_t* piece = block_.shared.buffer + residual_offset(row, share.column);
+        block_.add_scaled(values, *reinterpret_cast<const uint4*>(piece), 1.0F);
+      }
+      activate_all(activation, values);
+#pragma unroll
+      for (int i = 0; i < kPieceValues; ++i) values[i] *= up[i];
+      __stcg(reinterpret_cast<uint4*>(target), block_.narrow(values));
+    }
+  }
+
+  const Block& block_;
+  const Tile& tile_;
+  const Pass& pass_;
+  int row_;
+  int rows_;
+  int pass_columns_;
+  float poison_;
+};
+
+}  // namespace tilepipe::kernels::portable

@@ -1,0 +1,201 @@
+// The portable chain kernel: mma.sync and cp.async, for sm_80 and later. One kernel serves every
+// form of launch, both number formats and any plan without links.
+//
+// A block's eight warps do everything together: draw a ticket, await the input, multiply, store and
+// publish. It has no cluster, so like a CPU thread it runs each rank's task of a ticket in turn.
+#include <new>
+
+#include "kernels/portable/combine.cuh"
+#include "kernels/portable/epilogue.cuh"
+#include "kernels/portable/main_loop.cuh"
+#include "kernels/row_norm.cuh"
+
+namespace tilepipe::kernels::portable {
+namespace {
+
+/// It is in another warp than the first thread, which publishes the last task meanwhile.
+constexpr int kDrawingThread = 32;
+/// The ring drains at each wait, so a tile waits for at least this much of its input at once.
+constexpr int kFewestRunBlocks = 16;
+
+__device__ __forceinline__ void set_up_tickets(const Parameters& parameters,
+                                               SharedStorage& shared) {
+  new (&shared.tickets) TicketSource(parameters.rules, parameters.signals, blockIdx.x);
+  shared.launch_control.init();
+  shared.rank = parameters.schedule.cluster_size;
+  if (parameters.probe.records != nullptr) shared.start_ns = now_ns();
+  if (parameters.form != Form::kExperts) return;
+  ptx::wait_if_launched_early();  // Only the routing says how many tickets there are.
+  const ExpertSchedule& experts = parameters.experts.schedule;
+  shared.row_tiles = __ldcg(experts.routing.row_tiles);
+  shared.tickets.set_rules(
+      rules_for_routing(parameters.rules, parameters.schedule, experts, shared.row_tiles));
+}
+
+/// Posts the block's next task that has a tile.
+__device__ __forceinline__ void draw_task(const Parameters& parameters, SharedStorage& shared) {
+  const Schedule& schedule = parameters.schedule;
+  do {
+    if (++shared.rank >= schedule.cluster_size) {
+      shared.rank = 0;
+      shared.ticket =
+          ptx::LaunchControl::kExists && parameters.draws_by_permit
+              ? shared.tickets.next_by_permit([&] { return shared.launch_control.try_cancel(); })
+              : shared.tickets.next();
+      shared.epoch = shared.tickets.epoch();
+      if (shared.ticket == kNoTicket) return;
+    }
+    if (parameters.form == Form::kChain) {
+      shared.task = task(schedule, parameters.norm, shared.ticket, shared.rank);
+    } else if (parameters.form == Form::kGroups) {
+      shared.task = task(schedule, parameters.groups, shared.ticket, shared.rank);
+    } else {
+      shared.task =
+          task(schedule, parameters.experts.schedule, shared.row_tiles, shared.ticket, shared.rank);
+    }
+  } while (!shared.task.has_tile);
+}
+
+/// Starts DRAM before any ticket is drawn. The block takes its own number as the ticket: whoever
+/// draws that one finds its weights in L2.
+__device__ __forceinline__ void prefetch_first_weights(const Block& block) {
+  const int ticket = static_cast<int>(blockIdx.x);
+  if (block.parameters.form != Form::kChain || ticket >= block.schedule().ticket_count) return;
+  const Task work = task(block.schedule(), ticket, 0);
+  // Later token tiles read the same weights as the first.
+  if (work.row_tile == 0) Tile{block.parameters, work}.prefetch_weights(block.thread, work.k_begin);
+}
+
+/// Waits for the input from K block `k` on, and returns the block up to which it is there.
+__device__ __forceinline__ int await_input(Block& block, const Tile& tile, int k) {
+  const Schedule& schedule = block.schedule();
+  const Task& work = tile.work;
+  // Every K block needs all of the norm's flags.
+  const bool follows_tiles = work.stage > 0;
+  const FlagRange flags = follows_tiles ? input_flags(schedule, work, k, work.k_end)
+                                        : norm_flags(schedule, block.parameters.norm, work);
+  if (flags.begin == flags.end) return work.k_end;
+  tile.prefetch_weights(block.thread, k);
+  const int run_end = smaller(k + kFewestRunBlocks, work.k_end);
+  const int missing = block.await_flags(
+      flags, follows_tiles ? input_flags(schedule, work, k, run_end).end : flags.end);
+  return missing == flags.end ? work.k_end : blocks_before_flag(schedule, work, missing);
+}
+
+__device__ __forceinline__ void sleep_ns(int duration_ns) {
+  const std::uint64_t start_ns = now_ns();
+  while (static_cast<std::int64_t>(now_ns() - start_ns) < duration_ns) __nanosleep(200);
+}
+
+__device__ __forceinline__ void run_pass(Block& block, const Tile& tile, const Pass& pass) {
+  const Task& work = tile.work;
+  Sums sums = {};
+#pragma unroll 1
+  for (int k = work.k_begin; k < work.k_end;) {
+    k = multiply(block, tile, pass, k, await_input(block, tile, k), sums);
+  }
+  block.mark(&TaskRecord::multiplied_ns);
+
+  if (work.is_finisher && work.split > 0) {
+    const FlagRange pieces = addend_flags(block.schedule(), work);
+    block.await_flags(pieces, pieces.end);
+  }
+  block.mark(&TaskRecord::reduced_ns);
+  const Probe& probe = block.parameters.probe;
+  if (probe.delays(work.stage, block.shared.ticket) && pass.row + pass.column == 0)
+    sleep_ns(probe.delay_ns);
+#pragma unroll 1
+  for (int row = pass.row; row < smaller(work.rows, pass.row + pass.shape.tokens);
+       row += kBandRows) {
+    Band(block, tile, pass, row).finish(sums);
+  }
+}
+
+__device__ __forceinline__ void run_product(Block& block) {
+  const Tile tile{block.parameters, block.shared.task};
+  Pass pass{tile.shape(), 0, 0};
+#pragma unroll 1
+  do {
+    run_pass(block, tile, pass);
+    pass.column += tile.columns_in(pass.shape.width);
+    if (pass.column >= tile.columns()) pass = {pass.shape, pass.row + pass.shape.tokens, 0};
+  } while (pass.row < tile.work.rows);
+}
+
+template <DType kDType>
+__device__ __forceinline__ void run_norm(const Block& block) {
+  static_assert(kNormWarps == kWarps);
+  const NormSchedule& norm = block.parameters.norm;
+  RowNormalizer<kDType>(norm.operands, block.shared.task.row_tile << norm.row_shift, norm.row_shift,
+                        block.thread / 32, block.thread % 32)
+      .run(block.shared.norm_totals);
+}
+
+/// Returns the flag to publish, or -1.
+__device__ __forceinline__ int run_task(Block& block) {
+  const Task& work = block.shared.task;
+  if (work.stage == kNormStage) {
+    if (block.parameters.dtype == DType::kBFloat16) {
+      run_norm<DType::kBFloat16>(block);
+    } else {
+      run_norm<DType::kFloat16>(block);
+    }
+    return norm_flag(block.schedule(), work.row_tile);
+  }
+  if (work.stage == block.schedule().stage_count) {
+    static_assert(kCombineItems == kWarps);
+    const int warp = block.thread / 32;
+    if (warp < work.rows) Combiner(block, work.first_row + warp).run();
+    return -1;
+  }
+  run_product(block);
+  return published_flag(block.schedule(), work);
+}
+
+__device__ __forceinline__ void begin_record(const Block& block) {
+  TaskRecord* record = block.record();
+  if (record == nullptr) return;
+  record->worker = ptx::sm_number();
+  record->worker_start_ns = block.shared.start_ns;
+  record->drawn_ns = now_ns();
+  record->input_wait_ns = 0;
+  if (block.shared.task.stage != kNormStage) record->taken_ns = now_ns();
+}
+
+__global__ __launch_bounds__(kThreads, 1) void portable_chain_kernel(
+    const __grid_constant__ Parameters parameters) {
+  extern __shared__ __align__(128) std::uint8_t shared_bytes[];
+  SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_bytes);
+  Block block{parameters, shared, static_cast<int>(threadIdx.x)};
+
+  // Until wait_if_launched_early(), only signal state and prefetch hints touch global memory. No
+  // chain kernel lets its successor start early, so the signal slot is free by now.
+  prefetch_first_weights(block);
+  if (block.thread == kDrawingThread) set_up_tickets(parameters, shared);
+#pragma unroll 1
+  for (;;) {
+    if (block.thread == kDrawingThread) draw_task(parameters, shared);
+    __syncthreads();
+    ptx::wait_if_launched_early();
+    if (shared.ticket == kNoTicket) return;
+    begin_record(block);
+    const int flag = run_task(block);
+
+    // The next draw overwrites the task.
+    const bool publishes = flag >= 0 && shared.ticket != parameters.probe.dropped_ticket;
+    const std::uint32_t epoch = shared.epoch;
+    TaskRecord* record = shared.task.stage == kNormStage ? nullptr : block.record();
+    __syncthreads();
+    if (record != nullptr) record->stored_ns = now_ns();
+    if (block.thread == 0 && publishes) publish(parameters.signals.flags[flag], epoch);
+    if (record != nullptr) record->published_ns = now_ns();
+  }
+}
+
+}  // namespace
+
+const void* chain_kernel() {
+  return reinterpret_cast<const void*>(&portable_chain_kernel);
+}
+
+}  // namespace tilepipe::kernels::portable

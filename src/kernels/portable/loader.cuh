@@ -1,0 +1,146 @@
+// A thread's share of the copies that fill the ring.
+//
+// An operand lies in a slot as it does in global memory, row after row, but with each row's pieces
+// permuted so that any eight rows' same piece lie in different banks. Threads take consecutive
+// pieces, in rounds of kThreads.
+#pragma once
+
+#include "kernels/portable/tile.cuh"
+
+namespace tilepipe::kernels::portable {
+
+inline constexpr int kRoundBytes = kThreads * kPieceBytes;
+inline constexpr int kRounds = kSlotWeightBytes / kRoundBytes;
+
+/// Where a piece lies among rows of `row_pieces`, which is 4 or a multiple of 8.
+__device__ __forceinline__ std::uint32_t swizzled(int row, int piece, int row_pieces) {
+  return (row * row_pieces + (piece ^ (row_pieces == 4 ? row / 2 % 4 : row % 8))) * kPieceBytes;
+}
+
+/// Rows past the tile's edge are not loaded: they reach only sums that are never stored.
+class Loader {
+ public:
+  /// Starts at K block `k`, and fills all slots but one. Only here may K end inside a slot.
+  __device__ __forceinline__ Loader(const Block& block, const Tile& tile, const Pass& pass, int k,
+                                    int steps) {
+    const Shape shape = pass.shape;
+    const Place token = place_of(block.thread, shape.depth());
+    const bool transposed = tile.product().transposed;
+    const Place weight = place_of(block.thread, transposed ? shape.width : shape.depth());
+    token_target_ = block.buffer_address() + kSlotWeightBytes + token.offset;
+    weight_target_ = block.buffer_address() + weight.offset;
+    k *= kBlockK;
+    find_tokens(tile, pass, token, k);
+    const int piece_values = find_weights(tile, pass, weight, k);
+
+    int k_left = tile.product().inputs - k;
+#pragma unroll 1
+    for (int slot = 0; slot + 1 < shape.slots(); ++slot, k_left -= shape.depth()) {
+      if (slot == steps) stop();
+      const int start = slot * shape.slot_bytes();
+      const int token_values = max(0, min(k_left - token.value, kPieceValues));
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        const int weight_values = !transposed                     ? token_values
+                                  : weight.row_in(round) < k_left ? piece_values
+                                                                  : 0;
+        ptx::copy_part_if(has_weights(round), weight_target_ + start + round * kRoundBytes,
+                          weights_[round], weight_values * kElementBytes);
+        ptx::copy_part_if(has_tokens(round), token_target_ + start + round * kRoundBytes,
+                          tokens_[round], token_values * kElementBytes);
+        weights_[round] += weight_step_;
+        tokens_[round] += shape.depth();
+      }
+      ptx::close_copy_group();
+    }
+  }
+
+  /// Later copies do nothing.
+  __device__ __forceinline__ void stop() { rounds_ = 0; }
+
+  /// One round of the next slot's copies, into the slot that begins `start` bytes into the ring.
+  template <Shape kShape, bool kTransposed>
+  __device__ __forceinline__ void copy_round(int round, std::uint32_t start) {
+    start += round * kRoundBytes;
+    ptx::copy_if(has_weights(round), weight_target_ + start, weights_[round]);
+    weights_[round] += kTransposed ? weight_step_ : kShape.depth();
+    if (kSlotWeightBytes + round * kRoundBytes >= kShape.slot_bytes()) return;
+    ptx::copy_if(has_tokens(round), token_target_ + start, tokens_[round]);
+    tokens_[round] += kShape.depth();
+  }
+
+ private:
+  /// The thread's piece in the first round.
+  struct Place {
+    int row;
+    int value;
+    int round_rows;
+    std::uint32_t offset;
+
+    [[nodiscard]] __device__ __forceinline__ int row_in(int round) const {
+      return row + round * round_rows;
+    }
+  };
+
+  __device__ __forceinline__ static Place place_of(int thread, int row_values) {
+    const int row_pieces = row_values / kPieceValues;
+    const int shift = __ffs(row_pieces) - 1;
+    const int piece = thread & (row_pieces - 1);
+    return {thread >> shift, piece * kPieceValues, kThreads >> shift,
+            swizzled(thread >> shift, piece, row_pieces)};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool has_weights(int round) const {
+    return (rounds_ & 1U << round) != 0;
+  }
+  [[nodiscard]] __device__ __forceinline__ bool has_tokens(int round) const {
+    return (rounds_ & 1U << (kRounds + round)) != 0;
+  }
+
+  /// An expert's first layer gathers its tokens from their rows of x.
+  __device__ __forceinline__ void find_tokens(const Tile& tile, const Pass& pass,
+                                              const Place& place, int k) {
+    const Parameters& parameters = tile.parameters;
+    const bool gathers =
+        parameters.form == Form::kExperts && parameters.schedule.first_layer + tile.work.stage == 0;
+    const Strided& input = tile.product().input;
+    const int rows = smaller(tile.work.rows - pass.row, pass.shape.tokens);
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const bool exists = place.row_in(round) < rows;
+      int row = tile.first_row() + pass.row + place.row_in(round);
+      if (gathers && exists) row = __ldcg(parameters.experts.schedule.routing.token_of_row + row);
+      tokens_[round] = input.data + row * input.stride + (k + place.value);
+      rounds_ |= std::uint32_t{exists} << (kRounds + round);
+    }
+  }
+
+  /// Returns how many values of the thread's pieces exist, if the weights are transposed.
+  __device__ __forceinline__ int find_weights(const Tile& tile, const Pass& pass,
+                                              const Place& place, int k) {
+    const bool transposed = tile.product().transposed;
+    const int pass_columns = tile.columns_in(pass.shape.width);
+    int columns_left = 0;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int weight_row = transposed ? place.value : place.row_in(round);
+      const int column = pass.column + (weight_row & (pass_columns - 1));
+      const Strided matrix = tile.weights(tile.is_gated() && weight_row < pass_columns);
+      weights_[round] =
+          tile.weight_at(matrix, column, k + (transposed ? place.row_in(round) : place.value));
+      weight_step_ = pass.shape.depth() * (transposed ? matrix.stride : 1);
+      columns_left = tile.columns() - column;
+      rounds_ |= std::uint32_t{columns_left > 0} << round;
+    }
+    return max(0, min(columns_left, kPieceValues));
+  }
+
+  const std::uint16_t* weights_[kRounds];
+  const std::uint16_t* tokens_[kRounds];
+  std::int64_t weight_step_;
+  std::uint32_t weight_target_;
+  std::uint32_t token_target_;
+  std::uint32_t rounds_ = 0;  ///< A bit for each in which the thread copies: weights, then tokens.
+};
+
+}  // namespace tilepipe::kernels::portable

@@ -1,0 +1,157 @@
+// Multiplies a run of K. Copies run a ring ahead of ldmatrix, and that 16 of K ahead of mma.
+#pragma once
+
+#include "kernels/portable/loader.cuh"
+#include "kernels/ptx/mma.cuh"
+
+namespace tilepipe::kernels::portable {
+
+/// A warp's operands for 16 of K.
+template <Shape kShape>
+struct Fragments {
+  static constexpr int kDown = kShape.tokens / 16 / kShape.warps_down();
+  static constexpr int kAcross = kShape.warp_width() / 16;
+
+  ptx::Fragment tokens[kDown];
+  ptx::Fragment weights[kAcross];
+
+  template <DType kDType>
+  __device__ __forceinline__ void multiply(Sums& sums) const {
+#pragma unroll
+    for (int across = 0; across < 2 * kAcross; ++across) {
+#pragma unroll
+      for (int turn = 0; turn < kDown; ++turn) {
+        // Back and forth, so that each instruction reuses an operand of the one before.
+        const int down = across % 2 == 0 ? turn : kDown - 1 - turn;
+        ptx::multiply_add<kDType>(sums[down][across], tokens[down], weights[across / 2], across % 2);
+      }
+    }
+  }
+};
+
+/// The rows that a lane names to ldmatrix.
+template <Shape kShape, bool kTransposed>
+class FragmentReader {
+ public:
+  __device__ __forceinline__ explicit FragmentReader(const Block& block) {
+    const unsigned lane = threadIdx.x % 32;
+    const unsigned warp = threadIdx.x / 32;
+    const unsigned first_weight = warp / kShape.warps_down() * kShape.warp_width();
+    tokens_ = block.buffer_address() + kSlotWeightBytes +
+              swizzled(warp % kShape.warps_down() * 16 + lane % 16, lane / 16, kRowPieces);
+    weights_ = block.buffer_address() +
+               (kTransposed ? swizzled(lane % 16, first_weight / kPieceValues + lane / 16,
+                                       kShape.width / kPieceValues)
+                            : swizzled(first_weight + lane / 16 * 8 + lane % 8, lane / 8 % 2,
+                                       kRowPieces));
+  }
+
+  /// Reads 16 of K, the slot's `slice`th. Moving along a row flips address bits that the swizzle
+  /// has flipped too; moving 16 rows down adds a constant.
+  __device__ __forceinline__ void read(Fragments<kShape>& target, std::uint32_t slot,
+                                       int slice) const {
+    constexpr int kAlong = 16 * kElementBytes;
+    constexpr int kDown = 16 * kRowPieces * kPieceBytes;
+#pragma unroll
+    for (int i = 0; i < Fragments<kShape>::kDown; ++i) {
+      ptx::load_fragment<false>(target.tokens[i], (tokens_ ^ slice * kAlong) + slot +
+                                                      i * kShape.warps_down() * kDown);
+    }
+#pragma unroll
+    for (int i = 0; i < Fragments<kShape>::kAcross; ++i) {
+      ptx::load_fragment<kTransposed>(
+          target.weights[i], kTransposed
+                                 ? (weights_ ^ i * kAlong) + slot + slice * kShape.width * kAlong
+                                 : (weights_ ^ slice * kAlong) + slot + i * kDown);
+    }
+  }
+
+ private:
+  static constexpr int kRowPieces = kShape.depth() / kPieceValues;
+
+  std::uint32_t tokens_;
+  std::uint32_t weights_;
+};
+
+/// Takes `steps` slots, of which the loader has begun the first few.
+template <Shape kShape, bool kTransposed, DType kDType>
+__device__ __forceinline__ void run_main_loop(const Block& block, Loader& loader, int steps,
+                                              Sums& sums) {
+  constexpr int kSlices = kShape.depth() / 16;
+  constexpr int kSlots = kShape.slots();
+  constexpr std::uint32_t kLastSlot = (kSlots - 1) * kShape.slot_bytes();
+  static_assert(kSlots * kShape.slot_bytes() <= kBufferBytes);
+
+  const FragmentReader<kShape, kTransposed> reader(block);
+  Fragments<kShape> fragments[2];
+  std::uint32_t slot = 0;
+  std::uint32_t free_slot = kLastSlot;
+  ptx::wait_for_copy_groups<kSlots - 2>();
+  __syncthreads();
+  reader.read(fragments[0], slot, 0);
+#pragma unroll 1
+  do {
+    if (steps < kSlots) loader.stop();
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      if (slice + 1 == kSlices) {
+        // The last slice is in registers, so its products run while the warps meet.
+        ptx::close_copy_group();
+        ptx::wait_for_copy_groups<kSlots - 2>();
+        __syncthreads();
+        free_slot = slot;
+        slot = slot == kLastSlot ? 0 : slot + kShape.slot_bytes();
+      }
+      reader.read(fragments[(slice + 1) % 2], slot, (slice + 1) % kSlices);
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        if (round * (kSlices / 2) / kRounds == slice)
+          loader.copy_round<kShape, kTransposed>(round, free_slot);
+      }
+      fragments[slice % 2].template multiply<kDType>(sums);
+    }
+  } while (--steps > 0);
+}
+
+template <Shape kShape>
+__device__ __forceinline__ void run_main_loop(const Block& block, bool transposed, Loader& loader,
+                                              int steps, Sums& sums) {
+  if (block.parameters.dtype == DType::kBFloat16) {
+    if (transposed) return run_main_loop<kShape, true, DType::kBFloat16>(block, loader, steps, sums);
+    return run_main_loop<kShape, false, DType::kBFloat16>(block, loader, steps, sums);
+  }
+  if (transposed) return run_main_loop<kShape, true, DType::kFloat16>(block, loader, steps, sums);
+  run_main_loop<kShape, false, DType::kFloat16>(block, loader, steps, sums);
+}
+
+/// Adds K blocks from `k` on to the sums, and returns where it stopped: at `k_end`, or before a
+/// last block that must not be read in whole pieces, which takes a call of its own.
+__device__ __forceinline__ int multiply(const Block& block, const Tile& tile, const Pass& pass,
+                                        int k, int k_end, Sums& sums) {
+  const Product& product = tile.product();
+  const bool transposed = product.transposed;
+  const bool has_ragged_rows = transposed && product.outputs % kPieceValues != 0;
+  const int whole_blocks = (product.inputs - (has_ragged_rows ? 1 : 0)) / kBlockK;
+  if (k < whole_blocks) k_end = smaller(k_end, whole_blocks);
+
+  const Shape shape = pass.shape;
+  const int steps = (k_end - k) * (shape.depth() == kBlockK ? 1 : 2);
+  __syncthreads();  // The buffer is free.
+  Loader loader(block, tile, pass, k, steps);
+  if (block.parameters.probe.records != nullptr && k == tile.work.k_begin) {
+    ptx::wait_for_copy_groups<1>();
+    if (pass.row + pass.column == 0) block.mark(&TaskRecord::first_data_ns);
+  }
+  if (shape.width == kWide.width) {
+    run_main_loop<kWide>(block, transposed, loader, steps, sums);
+  } else if (shape.tokens == kSquare.tokens) {
+    run_main_loop<kSquare>(block, transposed, loader, steps, sums);
+  } else if (shape.tokens == kSomeTokens.tokens) {
+    run_main_loop<kSomeTokens>(block, transposed, loader, steps, sums);
+  } else {
+    run_main_loop<kFewTokens>(block, transposed, loader, steps, sums);
+  }
+  return k_end;
+}
+
+}  // namespace tilepipe::kernels::portable

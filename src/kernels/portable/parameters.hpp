@@ -1,0 +1,81 @@
+// What the host hands to the portable kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "plan/missed_deadline.hpp"
+#include "plan/norm_schedule.hpp"
+#include "plan/probe.hpp"
+#include "plan/ragged_schedule.hpp"
+#include "plan/tickets.hpp"
+
+namespace tilepipe::kernels::portable {
+
+inline constexpr int kThreads = 256;
+/// All that a block can have on sm_86, sm_89 and sm_120.
+inline constexpr int kSharedBytes = 99 * 1024;
+
+/// Rows that start on 16 bytes, or the values of a vector. Null stands for none.
+struct Strided {
+  std::uint16_t* data;
+  std::int64_t stride;
+};
+
+/// The GEMM of a stage, or of a group.
+struct Product {
+  Strided input;
+  Strided weight;
+  Strided output;
+  int inputs;
+  int outputs;
+  bool transposed;  ///< The weights' rows, and the gate's, run along the outputs.
+};
+
+/// What a stage has beyond its GEMM.
+struct StageExtras {
+  Strided gate;
+  Strided bias;
+  Strided gate_bias;
+  Strided residual;
+  ExpertStrides expert_strides;
+  Activation activation;
+};
+
+struct ExpertParameters {
+  ExpertSchedule schedule;
+  Choices choices;
+  Strided results;  ///< The second layer's sorted rows.
+  Strided out;
+  int outputs;
+  GateClamp clamp;
+  float inverse_alpha;
+  bool has_clamp;
+};
+
+enum class Form : std::uint8_t { kChain, kExperts, kGroups };
+
+struct Parameters {
+  SignalSlot signals;
+  TicketRules rules;
+  Form form;
+  DType dtype;
+  /// Blocks that are done take over those that have not started; see TicketSource.
+  bool draws_by_permit;
+  std::uint64_t timeout_ns;
+  MissedDeadline* missed_deadline;
+  float* partials;
+  Probe probe;
+  NormSchedule norm;
+  Schedule schedule;
+  ExpertParameters experts;
+  // NOLINTBEGIN(modernize-avoid-c-arrays): indexed in kernels.
+  StageExtras extras[kMaxLayers];
+  Product products[kMaxGroups];
+  // NOLINTEND(modernize-avoid-c-arrays)
+  GroupSchedule groups;
+};
+
+/// For cudaLaunchKernelExC. The kernel takes (Parameters).
+const void* chain_kernel();
+
+}  // namespace tilepipe::kernels::portable

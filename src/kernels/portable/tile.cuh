@@ -1,0 +1,118 @@
+// A task's tile, and the passes that cover it. The main loop has four shapes, so a tile of any
+// other size takes the next larger one, or several passes.
+#pragma once
+
+#include "kernels/portable/block.cuh"
+#include "kernels/ptx/async_copy.cuh"
+
+namespace tilepipe::kernels::portable {
+
+/// A slot of the ring holds this much of the weights, and then the tokens for the same part of K.
+inline constexpr int kSlotWeightBytes = 16 * 1024;
+
+struct Shape {
+  int tokens;
+  int width;  ///< Weight rows: the gate's half, if there is one, and then the other.
+
+  /// The part of K in a slot.
+  [[nodiscard]] __host__ __device__ constexpr int depth() const { return width == 256 ? 32 : 64; }
+  [[nodiscard]] __host__ __device__ constexpr int slot_bytes() const {
+    return kSlotWeightBytes + tokens * depth() * static_cast<int>(kElementBytes);
+  }
+  [[nodiscard]] __host__ __device__ constexpr int slots() const {
+    return tokens == 16 ? 5 : tokens == width ? 3 : 4;
+  }
+  /// Warps take groups of 16 tokens in turn, and each one a run of weight rows.
+  [[nodiscard]] __host__ __device__ constexpr int warps_down() const { return tokens == 16 ? 1 : 2; }
+  [[nodiscard]] __host__ __device__ constexpr int warp_width() const {
+    return width / kWarps * warps_down();
+  }
+};
+
+inline constexpr Shape kFewTokens{16, 128};
+inline constexpr Shape kSomeTokens{64, 128};
+inline constexpr Shape kSquare{128, 128};
+inline constexpr Shape kWide{128, 256};
+
+/// A thread's sums: four for each 16 tokens and 8 weight rows of its warp.
+using Sums = float[4][8][4];
+
+/// Rows and columns of a tile, counted from its first.
+struct Pass {
+  Shape shape;
+  int row;
+  int column;
+};
+
+/// A view of a task that multiplies. It keeps nothing, so that the main loop has the registers.
+struct Tile {
+  const Parameters& parameters;
+  const Task& work;
+
+  [[nodiscard]] __device__ __forceinline__ const StageSchedule& stage() const {
+    return parameters.schedule.stages[work.stage];
+  }
+  [[nodiscard]] __device__ __forceinline__ const Product& product() const {
+    return parameters.products[parameters.form == Form::kGroups ? work.weight : work.stage];
+  }
+  [[nodiscard]] __device__ __forceinline__ const StageExtras& extras() const {
+    return parameters.extras[work.stage];
+  }
+  [[nodiscard]] __device__ __forceinline__ bool is_gated() const {
+    return extras().gate.data != nullptr;
+  }
+  [[nodiscard]] __device__ __forceinline__ int first_row() const {
+    return parameters.form == Form::kChain ? work.row_tile * parameters.schedule.tile_tokens
+                                           : work.first_row;
+  }
+  [[nodiscard]] __device__ __forceinline__ int first_column() const {
+    return work.column_tile * stage().tile_columns.value;
+  }
+  [[nodiscard]] __device__ __forceinline__ int columns() const {
+    return smaller(product().outputs - first_column(), stage().tile_columns.value);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Shape shape() const {
+    if (work.rows <= kFewTokens.tokens) return {kFewTokens.tokens, kFewTokens.width};
+    if (work.rows <= kSomeTokens.tokens) return {kSomeTokens.tokens, kSomeTokens.width};
+    return {kWide.tokens, columns() <= columns_in(kSquare.width) ? kSquare.width : kWide.width};
+  }
+  /// The output columns that so many weight rows make.
+  [[nodiscard]] __device__ __forceinline__ int columns_in(int width) const {
+    return is_gated() ? width / 2 : width;
+  }
+
+  /// The gate's matrix or the other one, of the task's expert.
+  [[nodiscard]] __device__ __forceinline__ Strided weights(bool is_gate) const {
+    const ExpertStrides& strides = extras().expert_strides;
+    const Strided& first = is_gate ? extras().gate : product().weight;
+    return {first.data + work.weight * (is_gate ? strides.gate : strides.weight), first.stride};
+  }
+  [[nodiscard]] __device__ __forceinline__ const std::uint16_t* weight_at(const Strided& matrix,
+                                                                          int column, int k) const {
+    const bool transposed = product().transposed;
+    column += first_column();
+    return matrix.data + (transposed ? k : column) * matrix.stride + (transposed ? column : k);
+  }
+
+  /// Starts DRAM on the weights from K block `k` on, as far as the plan's window reaches. It keeps
+  /// DRAM busy while the tile waits for its input. A thread takes 128 bytes of each K block.
+  __device__ __forceinline__ void prefetch_weights(int thread, int k) const {
+    const StagePlan& plan = stage().plan;
+    const bool is_gate = thread >= stage().tile_columns.value;
+    const int line = is_gate ? thread - stage().tile_columns.value : thread;
+    const int along_k = product().transposed ? line % kBlockK : 0;
+    if (!plan.stream_weights || thread >= plan.tile_width || line - along_k >= columns()) return;
+    const Strided matrix = weights(is_gate);
+#pragma unroll 1
+    for (int left = plan.window_kib * 1024;
+         left > 0 && k < smaller(work.k_end, product().inputs / kBlockK);
+         left -= plan.tile_width * kBlockRowBytes, ++k) {
+      const std::uint16_t* first = weight_at(matrix, line - along_k, k * kBlockK + along_k);
+      ptx::prefetch_into_l2(first);
+      if (!product().transposed) ptx::prefetch_into_l2(first + kBlockK / 2);
+    }
+  }
+};
+
+}  // namespace tilepipe::kernels::portable
