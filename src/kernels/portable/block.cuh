@@ -34,7 +34,6 @@ static_assert(sizeof(SharedStorage) <= kSharedBytes);
 struct Block {
   const Parameters& parameters;
   SharedStorage& shared;
-  int thread;
   /// Set once an input has missed its deadline. From then on every tile is stored as NaN.
   bool is_poisoned = false;
 
@@ -50,7 +49,7 @@ struct Block {
 
   /// Where the tracer wants the task's times. It is null in all threads but the first.
   [[nodiscard]] __device__ __forceinline__ TaskRecord* record() const {
-    if (parameters.probe.records == nullptr || thread != 0) return nullptr;
+    if (parameters.probe.records == nullptr || ptx::thread_number() != 0) return nullptr;
     return parameters.probe.records + shared.ticket * schedule().cluster_size + shared.rank;
   }
   __device__ __forceinline__ void mark(std::uint64_t TaskRecord::*time) const {
@@ -102,6 +101,7 @@ struct Block {
  private:
   /// Its barriers pass each thread's acquire on to the others.
   [[nodiscard]] __device__ __forceinline__ int first_missing(FlagRange flags) const {
+    const int thread = ptx::thread_number();
     int flag = flags.begin + thread;
 #pragma unroll 1
     while (flag < flags.end && observe(parameters.signals.flags[flag]) == shared.epoch)

@@ -11,7 +11,7 @@ class Combiner {
   __device__ __forceinline__ Combiner(const Block& block, int number)
       : block_(block),
         experts_(block.parameters.experts),
-        lane_(block.thread % 32),
+        lane_(ptx::thread_number() % 32),
         item_(combine_item(block.schedule(), experts_.schedule, experts_.outputs, number)),
         places_(experts_.schedule.routing.places + item_.token * experts_.schedule.top_k) {}
 

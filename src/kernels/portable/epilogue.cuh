@@ -54,7 +54,7 @@ class Band {
 
   [[nodiscard]] __device__ __forceinline__ Share share_of(int width) const {
     const int shift = __ffs(width / kPieceValues) - 1;
-    return {block_.thread * kPieceValues & (width - 1), block_.thread >> shift, kThreads >> shift};
+    return {ptx::thread_number() * kPieceValues & (width - 1), ptx::thread_number() >> shift, kThreads >> shift};
   }
 
   [[nodiscard]] __device__ __forceinline__ float4* sums_at(int row, int weight_row) const {
@@ -73,8 +73,8 @@ class Band {
 
   __device__ __forceinline__ void lay_out(Sums& sums) const {
     const Shape shape = pass_.shape;
-    const unsigned lane = threadIdx.x % 32;
-    const unsigned warp = threadIdx.x / 32;
+    const unsigned lane = ptx::thread_number() % 32;
+    const unsigned warp = ptx::thread_number() / 32;
     const int down_mask = shape.warps_down() - 1;
     auto* first = reinterpret_cast<float2*>(sums_at((warp & down_mask) * 16 + lane / 4,
                                                     (warp >> down_mask) * shape.warp_width())) +

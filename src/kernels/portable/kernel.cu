@@ -63,7 +63,7 @@ __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
   if (block.parameters.form != Form::kChain || ticket >= block.schedule().ticket_count) return;
   const Task work = task(block.schedule(), ticket, 0);
   // Later token tiles read the same weights as the first.
-  if (work.row_tile == 0) Tile{block.parameters, work}.prefetch_weights(block.thread, work.k_begin);
+  if (work.row_tile == 0) Tile{block.parameters, work}.prefetch_weights(ptx::thread_number(), work.k_begin);
 }
 
 /// Waits for the input from K block `k` on, and returns the block up to which it is there.
@@ -75,7 +75,7 @@ __device__ __forceinline__ int await_input(Block& block, const Tile& tile, int k
   const FlagRange flags = follows_tiles ? input_flags(schedule, work, k, work.k_end)
                                         : norm_flags(schedule, block.parameters.norm, work);
   if (flags.begin == flags.end) return work.k_end;
-  tile.prefetch_weights(block.thread, k);
+  tile.prefetch_weights(ptx::thread_number(), k);
   const int run_end = smaller(k + kFewestRunBlocks, work.k_end);
   const int missing = block.await_flags(
       flags, follows_tiles ? input_flags(schedule, work, k, run_end).end : flags.end);
@@ -127,7 +127,7 @@ __device__ __forceinline__ void run_norm(const Block& block) {
   static_assert(kNormWarps == kWarps);
   const NormSchedule& norm = block.parameters.norm;
   RowNormalizer<kDType>(norm.operands, block.shared.task.row_tile << norm.row_shift, norm.row_shift,
-                        block.thread / 32, block.thread % 32)
+                        ptx::thread_number() / 32, ptx::thread_number() % 32)
       .run(block.shared.norm_totals);
 }
 
@@ -144,7 +144,7 @@ __device__ __forceinline__ int run_task(Block& block) {
   }
   if (work.stage == block.schedule().stage_count) {
     static_assert(kCombineItems == kWarps);
-    const int warp = block.thread / 32;
+    const int warp = ptx::thread_number() / 32;
     if (warp < work.rows) Combiner(block, work.first_row + warp).run();
     return -1;
   }
@@ -166,15 +166,15 @@ __global__ __launch_bounds__(kThreads, 1) void portable_chain_kernel(
     const __grid_constant__ Parameters parameters) {
   extern __shared__ __align__(128) std::uint8_t shared_bytes[];
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_bytes);
-  Block block{parameters, shared, static_cast<int>(threadIdx.x)};
+  Block block{parameters, shared};
 
   // Until wait_if_launched_early(), only signal state and prefetch hints touch global memory. No
   // chain kernel lets its successor start early, so the signal slot is free by now.
   prefetch_first_weights(block);
-  if (block.thread == kDrawingThread) set_up_tickets(parameters, shared);
+  if (ptx::thread_number() == kDrawingThread) set_up_tickets(parameters, shared);
 #pragma unroll 1
   for (;;) {
-    if (block.thread == kDrawingThread) draw_task(parameters, shared);
+    if (ptx::thread_number() == kDrawingThread) draw_task(parameters, shared);
     __syncthreads();
     ptx::wait_if_launched_early();
     if (shared.ticket == kNoTicket) return;
@@ -187,7 +187,7 @@ __global__ __launch_bounds__(kThreads, 1) void portable_chain_kernel(
     TaskRecord* record = shared.task.stage == kNormStage ? nullptr : block.record();
     __syncthreads();
     if (record != nullptr) record->stored_ns = now_ns();
-    if (block.thread == 0 && publishes) publish(parameters.signals.flags[flag], epoch);
+    if (ptx::thread_number() == 0 && publishes) publish(parameters.signals.flags[flag], epoch);
     if (record != nullptr) record->published_ns = now_ns();
   }
 }

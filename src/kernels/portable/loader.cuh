@@ -24,9 +24,9 @@ class Loader {
   __device__ __forceinline__ Loader(const Block& block, const Tile& tile, const Pass& pass, int k,
                                     int steps) {
     const Shape shape = pass.shape;
-    const Place token = place_of(block.thread, shape.depth());
+    const Place token = place_of(ptx::thread_number(), shape.depth());
     const bool transposed = tile.product().transposed;
-    const Place weight = place_of(block.thread, transposed ? shape.width : shape.depth());
+    const Place weight = place_of(ptx::thread_number(), transposed ? shape.width : shape.depth());
     token_target_ = block.buffer_address() + kSlotWeightBytes + token.offset;
     weight_target_ = block.buffer_address() + weight.offset;
     k *= kBlockK;
@@ -45,13 +45,16 @@ class Loader {
                                   : weight.row_in(round) < k_left ? piece_values
                                                                   : 0;
         ptx::copy_part_if(has_weights(round), weight_target_ + start + round * kRoundBytes,
-                          weights_[round], weight_values * kElementBytes);
+                          weights_[round] + slot * weight_step_, weight_values * kElementBytes);
         ptx::copy_part_if(has_tokens(round), token_target_ + start + round * kRoundBytes,
-                          tokens_[round], token_values * kElementBytes);
-        weights_[round] += weight_step_;
-        tokens_[round] += shape.depth();
+                          tokens_[round] + slot * shape.depth(), token_values * kElementBytes);
       }
       ptx::close_copy_group();
+    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      weights_[round] += (shape.slots() - 1) * weight_step_;
+      tokens_[round] += (shape.slots() - 1) * shape.depth();
     }
   }
 
@@ -90,11 +93,11 @@ class Loader {
             swizzled(thread >> shift, piece, row_pieces)};
   }
 
-  [[nodiscard]] __device__ __forceinline__ bool has_weights(int round) const {
-    return (rounds_ & 1U << round) != 0;
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t has_weights(int round) const {
+    return rounds_ & 1U << round;
   }
-  [[nodiscard]] __device__ __forceinline__ bool has_tokens(int round) const {
-    return (rounds_ & 1U << (kRounds + round)) != 0;
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t has_tokens(int round) const {
+    return rounds_ & 1U << (kRounds + round);
   }
 
   /// An expert's first layer gathers its tokens from their rows of x.

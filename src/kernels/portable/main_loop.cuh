@@ -34,8 +34,8 @@ template <Shape kShape, bool kTransposed>
 class FragmentReader {
  public:
   __device__ __forceinline__ explicit FragmentReader(const Block& block) {
-    const unsigned lane = threadIdx.x % 32;
-    const unsigned warp = threadIdx.x / 32;
+    const unsigned lane = ptx::thread_number() % 32;
+    const unsigned warp = ptx::thread_number() / 32;
     const unsigned first_weight = warp / kShape.warps_down() * kShape.warp_width();
     tokens_ = block.buffer_address() + kSlotWeightBytes +
               swizzled(warp % kShape.warps_down() * 16 + lane % 16, lane / 16, kRowPieces);

@@ -6,22 +6,22 @@
 
 namespace tilepipe::ptx {
 
-/// A miss brings 256 bytes into L2: the next copies want them, and DRAM prefers long runs.
-__device__ __forceinline__ void copy_if(bool is_wanted, std::uint32_t target, const void* source) {
+/// Copies unless `is_wanted` is zero. A miss brings 256 bytes into L2: the next copies want them, and DRAM prefers long runs.
+__device__ __forceinline__ void copy_if(std::uint32_t is_wanted, std::uint32_t target, const void* source) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %2, 0;"
       " @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16; }" ::"r"(target),
-      "l"(source), "r"(std::uint32_t{is_wanted})
+      "l"(source), "r"(is_wanted)
       : "memory");
 }
 
 /// Reads only the first `bytes`, and fills up with zeros.
-__device__ __forceinline__ void copy_part_if(bool is_wanted, std::uint32_t target,
+__device__ __forceinline__ void copy_part_if(std::uint32_t is_wanted, std::uint32_t target,
                                              const void* source, int bytes) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %3, 0;"
       " @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }" ::"r"(target),
-      "l"(source), "r"(bytes), "r"(std::uint32_t{is_wanted})
+      "l"(source), "r"(bytes), "r"(is_wanted)
       : "memory");
 }
 

@@ -13,6 +13,15 @@ __device__ __forceinline__ void wait_if_launched_early() {
 #endif
 }
 
+/// Unlike threadIdx.x it is read anew each time, so what follows from it is not computed ahead of
+/// all loops and kept in registers that the main loop needs.
+__device__ __forceinline__ int thread_number() {
+  int number;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+  __builtin_assume(number >= 0 && number < 1024);
+  return number;
+}
+
 __device__ __forceinline__ std::uint32_t sm_number() {
   std::uint32_t number;
   asm volatile("mov.u32 %0, %%smid;" : "=r"(number));
