@@ -17,9 +17,12 @@ enum class Scheduler : std::uint8_t {
 
 /// Which GPU code runs. The CPU back end ignores the choice.
 enum class Kernel : std::uint8_t {
-  kAuto,      ///< The tuned route if there is one, else kHopper on sm_90 and kCublasLt elsewhere.
+  /// The tuned route if there is one, else kHopper on sm_90. Other GPUs take kCublasLt for dense
+  /// blocks, and kPortable for experts, for groups and when a scheduler is named.
+  kAuto,
   kHopper,    ///< The tile-pipelined kernel for sm_90.
   kCublasLt,  ///< One cuBLASLt call for each GEMM.
+  kPortable,  ///< The tile-pipelined kernel for any GPU from sm_80 on.
 };
 
 struct Options {
@@ -35,7 +38,7 @@ struct Options {
 
 /// "auto", "single_tile", "static" or "dynamic".
 std::string_view name(Scheduler scheduler);
-/// "auto", "hopper" or "cublaslt".
+/// "auto", "hopper", "cublaslt" or "portable".
 std::string_view name(Kernel kernel);
 
 /// The inverses of name(). They throw InvalidArgument, which lists the known names.

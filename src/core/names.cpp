@@ -20,7 +20,7 @@ using Names = std::array<std::string_view, kCount>;
 constexpr Names<2> kDTypes{"bf16", "fp16"};
 constexpr Names<6> kActivations{"identity", "relu", "relu2", "gelu", "gelu_tanh", "silu"};
 constexpr Names<4> kSchedulers{"auto", "single_tile", "static", "dynamic"};
-constexpr Names<3> kKernels{"auto", "hopper", "cublaslt"};
+constexpr Names<4> kKernels{"auto", "hopper", "cublaslt", "portable"};
 constexpr Names<6> kStrategies{"auto",   "pipeline",         "micro_batch",
                                "tensor", "tensor_pipelined", "hybrid"};
 constexpr Names<4> kRecipes{"fp8_tensor", "fp8_row", "fp8_block", "mxfp8"};

@@ -1,7 +1,7 @@
 tilepipe_add_part(cuda gpu.cpp memory.cpp partitions.cpp)
 if(TILEPIPE_HAS_CUDA)
-  target_sources(tilepipe_cuda PRIVATE backend.cpp chain_parameters.cpp driver.cpp runtime.cpp
-                                       signal_pool.cpp tensor_map.cpp)
+  target_sources(tilepipe_cuda PRIVATE backend.cpp chain_parameters.cpp driver.cpp
+                                       portable_parameters.cpp runtime.cpp signal_pool.cpp tensor_map.cpp)
   target_link_libraries(tilepipe_cuda PRIVATE CUDA::toolkit)
   # The static runtime opens the driver on first use, so the library loads without one.
   target_link_libraries(tilepipe PRIVATE $<BUILD_INTERFACE:CUDA::cudart_static>)

@@ -8,6 +8,7 @@
 #include "core/refuse.hpp"
 #include "cuda/chain_parameters.hpp"
 #include "cuda/gpu.hpp"
+#include "cuda/portable_parameters.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/signal_pool.hpp"
 #include "kernels/copy.hpp"
@@ -18,6 +19,14 @@ namespace tilepipe::gpu {
 namespace {
 
 using kernels::ChainVariant;
+
+/// What the code that a GPU runs for the portable kernel can do. That may be less than the GPU can,
+/// if the driver compiled it from older PTX.
+struct PortableKernel {
+  const void* function = nullptr;
+  bool starts_early = false;
+  bool has_launch_control = false;
+};
 
 /// What the library keeps for one GPU.
 class GpuState {
@@ -55,7 +64,25 @@ class GpuState {
     return function;
   }
 
+  /// The same.
+  const PortableKernel& portable_kernel() {
+    std::call_once(has_portable_, [&] {
+      const RelaxedCapture relaxed;
+      const void* function = kernels::portable::chain_kernel();
+      cudaFuncAttributes attributes{};
+      require(cudaFuncGetAttributes(&attributes, function), "loading the portable kernel");
+      require(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   kernels::portable::kSharedBytes),
+              "loading the portable kernel");
+      portable_ = {function, attributes.ptxVersion >= kHopperCapability,
+                   attributes.ptxVersion >= kBlackwellCapability};
+    });
+    return portable_;
+  }
+
  private:
+  std::once_flag has_portable_;
+  PortableKernel portable_;
   std::once_flag has_record_;
   std::atomic<MissedDeadline*> record_ = nullptr;
   std::array<std::array<std::once_flag, kernels::kChainVariants>, 2> is_loaded_;
@@ -77,55 +104,62 @@ ChainVariant variant_for(const LaunchRequest& request) {
   return is_short ? ChainVariant::kShort : ChainVariant::kLong;
 }
 
-TicketRules ticket_rules(const LaunchRequest& request) {
-  const Schedule& schedule = request.schedule;
+/// A worker is `worker_blocks` thread blocks.
+TicketRules ticket_rules(const LaunchRequest& request, int worker_blocks) {
   const Options& options = request.execution.options;
   const int all_sms = properties(request.execution.device.gpu).sms;
   const int sms = smaller(all_sms, options.max_sms.value_or(all_sms));
   // A block for each tile would take every SM, so a limit makes the blocks persistent.
   const bool must_persist = options.scheduler == Scheduler::kSingleTile && sms < all_sms;
   return make_ticket_rules(must_persist ? Scheduler::kDynamic : options.scheduler,
-                           std::max(1, request.workers.value_or(sms) / schedule.cluster_size),
+                           std::max(1, request.workers.value_or(sms) / worker_blocks),
                            request.ticket_count(), request.flag_count());
 }
 
-template <typename Operands>
-void launch_with(const LaunchRequest& request) {
+template <typename Parameters>
+void prepare_signals(const LaunchRequest& request, Parameters& parameters) {
   const Execution& execution = request.execution;
-  const int cluster_size = request.schedule.cluster_size;
   GpuState& state = state_of(execution.device.gpu);
-  const void* kernel = state.kernel(request.bound.chain.dtype, variant_for(request));
-
-  kernels::ChainParameters parameters{};
-  parameters.rules = ticket_rules(request);
   parameters.timeout_ns = timeout_ns(execution.options.timeout_s);
   parameters.missed_deadline = state.deadline_record();
   parameters.signals = state.signals.slot_for(execution.stream, request.flag_count());
-  Operands operands{};
-  describe_operands(request, parameters, operands);
   if (request.epoch) {
     require(kernels::launch_set_epoch(parameters.signals, *request.epoch, execution.stream),
             "setting the epoch");
   }
+}
 
+struct ChainGrid {
+  const void* kernel;
+  int threads;
+  int shared_bytes;
+  bool starts_early;
+  std::optional<int> cluster_size;
+};
+
+void launch_grid(const LaunchRequest& request, const TicketRules& rules, const ChainGrid& grid,
+                 void** arguments) {
   std::array<cudaLaunchAttribute, 2> attributes{};
-  if (parameters.rules.scheduler == Scheduler::kStatic) {
-    attributes[0].id = cudaLaunchAttributeCooperative;
-    attributes[0].val.cooperative = 1;
-  } else {
-    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  }
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
-  cudaLaunchConfig_t config{dim3(parameters.rules.workers * cluster_size),
-                            dim3(kernels::kChainThreads),
-                            kernels::kChainSharedBytes,
-                            execution.stream,
+  cudaLaunchConfig_t config{dim3(rules.workers * grid.cluster_size.value_or(1)),
+                            dim3(grid.threads),
+                            static_cast<std::size_t>(grid.shared_bytes),
+                            request.execution.stream,
                             attributes.data(),
-                            attributes.size()};
-  std::array<void*, 2> arguments{&parameters, &operands};
-  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments.data());
+                            0};
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (rules.scheduler == Scheduler::kStatic) {
+    add(cudaLaunchAttributeCooperative).cooperative = 1;
+  } else if (grid.starts_early) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
+  }
+  if (const auto& size = grid.cluster_size) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(*size), 1, 1};
+  }
+  const cudaError_t status = cudaLaunchKernelExC(&config, grid.kernel, arguments);
   if (status == cudaErrorCooperativeLaunchTooLarge) {
     cudaGetLastError();
     refuse(request.bound.chain.operation,
@@ -134,6 +168,43 @@ void launch_with(const LaunchRequest& request) {
            config.gridDim.x);
   }
   require(status, "launching the chain kernel");
+}
+
+template <typename Operands>
+void launch_with(const LaunchRequest& request) {
+  const int cluster_size = request.schedule.cluster_size;
+  GpuState& state = state_of(request.execution.device.gpu);
+  const void* kernel = state.kernel(request.bound.chain.dtype, variant_for(request));
+
+  kernels::ChainParameters parameters{};
+  parameters.rules = ticket_rules(request, cluster_size);
+  Operands operands{};
+  describe_operands(request, parameters, operands);
+  prepare_signals(request, parameters);
+  std::array<void*, 2> arguments{&parameters, &operands};
+  launch_grid(request, parameters.rules,
+              {kernel, kernels::kChainThreads, kernels::kChainSharedBytes, true, cluster_size},
+              arguments.data());
+}
+
+void launch_portable(const LaunchRequest& request) {
+  const int gpu = request.execution.device.gpu;
+  const PortableKernel& kernel = state_of(gpu).portable_kernel();
+
+  kernels::portable::Parameters parameters{};
+  parameters.rules = ticket_rules(request, 1);
+  // Permits need a block for each ticket, which would take every SM in spite of a limit.
+  parameters.draws_by_permit = kernel.has_launch_control && !request.workers &&
+                               parameters.rules.scheduler == Scheduler::kDynamic &&
+                               parameters.rules.workers == properties(gpu).sms;
+  if (parameters.draws_by_permit) parameters.rules = rules_for_permits(parameters.rules);
+  describe_operands(request, parameters);
+  prepare_signals(request, parameters);
+  std::array<void*, 1> arguments{&parameters};
+  launch_grid(request, parameters.rules,
+              {kernel.function, kernels::portable::kThreads, kernels::portable::kSharedBytes,
+               kernel.starts_early, std::nullopt},
+              arguments.data());
 }
 
 }  // namespace
@@ -151,6 +222,12 @@ void route(const Choices& choices, const ExpertSchedule& schedule, CUstream_st* 
 }
 
 void launch(const LaunchRequest& request) {
+  const Execution& execution = request.execution;
+  // Links and quantised weights reach only the Hopper kernel.
+  if (request.bound.links == nullptr && request.schedule.precision == Precision::k16Bit &&
+      own_kernel(properties(execution.device.gpu), execution.options.kernel) == Kernel::kPortable) {
+    return launch_portable(request);
+  }
   if (request.experts != nullptr) return launch_with<kernels::ExpertOperands>(request);
   if (request.groups != nullptr) return launch_with<kernels::GroupOperands>(request);
   if (variant_for(request) == ChainVariant::kShort)

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <cstdlib>
+#include <string_view>
 #include <vector>
 
 #include "tilepipe/errors.hpp"
@@ -65,6 +67,14 @@ const Properties& properties(int ordinal) {
         count() == 0 ? why_unavailable() : fmt::format("the last one is GPU {}", count() - 1)));
   }
   return inventory().gpus[ordinal];
+}
+
+bool prefers_portable() {
+  static const bool is_set = [] {
+    const char* value = std::getenv("TILEPIPE_PORTABLE");  // NOLINT(concurrency-mt-unsafe)
+    return value != nullptr && std::string_view(value) == "1";
+  }();
+  return is_set;
 }
 
 }  // namespace tilepipe::gpu

@@ -3,9 +3,12 @@
 
 #include <string>
 
+#include "tilepipe/options.hpp"
+
 namespace tilepipe::gpu {
 
 inline constexpr int kHopperCapability = 90;
+inline constexpr int kBlackwellCapability = 100;
 
 struct Properties {
   std::string name;
@@ -21,5 +24,16 @@ int count();
 std::string why_unavailable();
 /// Throws InvalidArgument for an ordinal that does not exist.
 const Properties& properties(int ordinal);
+
+/// Whether TILEPIPE_PORTABLE is 1, which makes Kernel::kAuto stand for Kernel::kPortable on any
+/// GPU.
+bool prefers_portable();
+
+/// The kernel of ours that runs a call's plans on this card: kHopper or kPortable.
+inline Kernel own_kernel(const Properties& card, Kernel asked) {
+  const bool is_portable = asked == Kernel::kPortable || !card.is_hopper() ||
+                           (asked == Kernel::kAuto && prefers_portable());
+  return is_portable ? Kernel::kPortable : Kernel::kHopper;
+}
 
 }  // namespace tilepipe::gpu

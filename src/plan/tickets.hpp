@@ -44,6 +44,11 @@ inline TicketRules make_ticket_rules(Scheduler scheduler, int resident, int tick
           one_each ? ticket_count : resident, ticket_count, flag_count};
 }
 
+/// For TicketSource::next_by_permit(): a worker for each ticket, of which few will start.
+inline TicketRules rules_for_permits(const TicketRules& rules) {
+  return {Scheduler::kSingleTile, rules.ticket_count, rules.ticket_count, rules.flag_count};
+}
+
 /// One worker's supply of tickets. It must be asked until it answers kNoTicket.
 class TicketSource {
  public:
@@ -66,7 +71,7 @@ class TicketSource {
     return ticket_ < rules_.ticket_count ? ticket_ : kNoTicket;
   }
 
-  /// In place of next(), for Cluster Launch Control. The rules are those of kSingleTile, so each
+  /// In place of next(), for Cluster Launch Control. Under rules_for_permits() each
   /// worker of the launch stands for one draw. A worker makes its own, and then that of each one
   /// that `try_cancel()` keeps from starting. It leaves at the first failure, which need not mean
   /// that no work is left: the others then start as usual.

@@ -18,8 +18,7 @@ class Band {
         pass_(pass),
         row_(row),
         rows_(smaller(tile.work.rows - row, kBandRows)),
-        pass_columns_(tile.columns_in(pass.shape.width)),
-        poison_(block.is_poisoned ? __int_as_float(0x7FFFFFFF) : 0.0F) {}
+        pass_columns_(tile.columns_in(pass.shape.width)) {}
 
   /// Takes the first half of the sums, and moves the second into its place.
   __device__ __forceinline__ void finish(Sums& sums) const {
@@ -54,7 +53,8 @@ class Band {
 
   [[nodiscard]] __device__ __forceinline__ Share share_of(int width) const {
     const int shift = __ffs(width / kPieceValues) - 1;
-    return {ptx::thread_number() * kPieceValues & (width - 1), ptx::thread_number() >> shift, kThreads >> shift};
+    return {ptx::thread_number() * kPieceValues & (width - 1), ptx::thread_number() >> shift,
+            kThreads >> shift};
   }
 
   [[nodiscard]] __device__ __forceinline__ float4* sums_at(int row, int weight_row) const {
@@ -109,11 +109,12 @@ class Band {
     float* first = partial_at(tile_.work.split, share.column);
     if (first == nullptr) return;
     const int width = tile_.stage().plan.tile_width;
-    const Values poison = {poison_, poison_, poison_, poison_, poison_, poison_, poison_, poison_};
+    Values no_bias;
+    load_bias(no_bias, {}, share);
 #pragma unroll 1
     for (int row = share.row; row < rows_; row += share.row_step) {
       Values values;
-      read(values, row, share.column, poison);
+      read(values, row, share.column, no_bias);
       auto* target = reinterpret_cast<float4*>(first + row * width);
       __stcg(target, {values[0], values[1], values[2], values[3]});
       __stcg(target + 1, {values[4], values[5], values[6], values[7]});
@@ -188,7 +189,7 @@ class Band {
   __device__ __forceinline__ void load_bias(Values& values, const Strided& bias,
                                             const Share& share) const {
 #pragma unroll
-    for (float& value : values) value = poison_;
+    for (float& value : values) value = block_.is_poisoned ? __int_as_float(0x7FFFFFFF) : 0.0F;
     if (bias.data == nullptr) return;
     const std::uint16_t* source =
         bias.data + tile_.work.weight * tile_.extras().expert_strides.bias +
@@ -263,7 +264,6 @@ class Band {
   int row_;
   int rows_;
   int pass_columns_;
-  float poison_;
 };
 
 }  // namespace tilepipe::kernels::portable

@@ -63,7 +63,8 @@ __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
   if (block.parameters.form != Form::kChain || ticket >= block.schedule().ticket_count) return;
   const Task work = task(block.schedule(), ticket, 0);
   // Later token tiles read the same weights as the first.
-  if (work.row_tile == 0) Tile{block.parameters, work}.prefetch_weights(ptx::thread_number(), work.k_begin);
+  if (work.row_tile == 0)
+    Tile{block.parameters, work}.prefetch_weights(ptx::thread_number(), work.k_begin);
 }
 
 /// Waits for the input from K block `k` on, and returns the block up to which it is there.

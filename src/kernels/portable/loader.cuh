@@ -59,7 +59,9 @@ class Loader {
   }
 
   /// Later copies do nothing.
-  __device__ __forceinline__ void stop() { rounds_ = 0; }
+  __device__ __forceinline__ void stop() {
+    rounds_ = 0;
+  }
 
   /// One round of the next slot's copies, into the slot that begins `start` bytes into the ring.
   template <Shape kShape, bool kTransposed>

@@ -23,7 +23,8 @@ struct Fragments {
       for (int turn = 0; turn < kDown; ++turn) {
         // Back and forth, so that each instruction reuses an operand of the one before.
         const int down = across % 2 == 0 ? turn : kDown - 1 - turn;
-        ptx::multiply_add<kDType>(sums[down][across], tokens[down], weights[across / 2], across % 2);
+        ptx::multiply_add<kDType>(sums[down][across], tokens[down], weights[across / 2],
+                                  across % 2);
       }
     }
   }
@@ -39,11 +40,11 @@ class FragmentReader {
     const unsigned first_weight = warp / kShape.warps_down() * kShape.warp_width();
     tokens_ = block.buffer_address() + kSlotWeightBytes +
               swizzled(warp % kShape.warps_down() * 16 + lane % 16, lane / 16, kRowPieces);
-    weights_ = block.buffer_address() +
-               (kTransposed ? swizzled(lane % 16, first_weight / kPieceValues + lane / 16,
-                                       kShape.width / kPieceValues)
-                            : swizzled(first_weight + lane / 16 * 8 + lane % 8, lane / 8 % 2,
-                                       kRowPieces));
+    weights_ =
+        block.buffer_address() +
+        (kTransposed ? swizzled(lane % 16, first_weight / kPieceValues + lane / 16,
+                                kShape.width / kPieceValues)
+                     : swizzled(first_weight + lane / 16 * 8 + lane % 8, lane / 8 % 2, kRowPieces));
   }
 
   /// Reads 16 of K, the slot's `slice`th. Moving along a row flips address bits that the swizzle
@@ -54,8 +55,8 @@ class FragmentReader {
     constexpr int kDown = 16 * kRowPieces * kPieceBytes;
 #pragma unroll
     for (int i = 0; i < Fragments<kShape>::kDown; ++i) {
-      ptx::load_fragment<false>(target.tokens[i], (tokens_ ^ slice * kAlong) + slot +
-                                                      i * kShape.warps_down() * kDown);
+      ptx::load_fragment<false>(
+          target.tokens[i], (tokens_ ^ slice * kAlong) + slot + i * kShape.warps_down() * kDown);
     }
 #pragma unroll
     for (int i = 0; i < Fragments<kShape>::kAcross; ++i) {
@@ -117,7 +118,8 @@ template <Shape kShape>
 __device__ __forceinline__ void run_main_loop(const Block& block, bool transposed, Loader& loader,
                                               int steps, Sums& sums) {
   if (block.parameters.dtype == DType::kBFloat16) {
-    if (transposed) return run_main_loop<kShape, true, DType::kBFloat16>(block, loader, steps, sums);
+    if (transposed)
+      return run_main_loop<kShape, true, DType::kBFloat16>(block, loader, steps, sums);
     return run_main_loop<kShape, false, DType::kBFloat16>(block, loader, steps, sums);
   }
   if (transposed) return run_main_loop<kShape, true, DType::kFloat16>(block, loader, steps, sums);

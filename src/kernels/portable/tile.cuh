@@ -23,7 +23,9 @@ struct Shape {
     return tokens == 16 ? 5 : tokens == width ? 3 : 4;
   }
   /// Warps take groups of 16 tokens in turn, and each one a run of weight rows.
-  [[nodiscard]] __host__ __device__ constexpr int warps_down() const { return tokens == 16 ? 1 : 2; }
+  [[nodiscard]] __host__ __device__ constexpr int warps_down() const {
+    return tokens == 16 ? 1 : 2;
+  }
   [[nodiscard]] __host__ __device__ constexpr int warp_width() const {
     return width / kWarps * warps_down();
   }

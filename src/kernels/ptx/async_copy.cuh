@@ -6,8 +6,10 @@
 
 namespace tilepipe::ptx {
 
-/// Copies unless `is_wanted` is zero. A miss brings 256 bytes into L2: the next copies want them, and DRAM prefers long runs.
-__device__ __forceinline__ void copy_if(std::uint32_t is_wanted, std::uint32_t target, const void* source) {
+/// Copies unless `is_wanted` is zero. A miss brings 256 bytes into L2: the next copies want them,
+/// and DRAM prefers long runs.
+__device__ __forceinline__ void copy_if(std::uint32_t is_wanted, std::uint32_t target,
+                                        const void* source) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %2, 0;"
       " @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16; }" ::"r"(target),

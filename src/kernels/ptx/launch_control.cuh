@@ -28,7 +28,8 @@ __device__ __forceinline__ std::uint32_t sm_number() {
   return number;
 }
 
-/// Cluster Launch Control, which came with sm_100. It lies in shared memory, and one thread uses it.
+/// Cluster Launch Control, which came with sm_100. It lies in shared memory, and one thread uses
+/// it.
 class LaunchControl {
  public:
 #if __CUDA_ARCH__ >= 1000
@@ -77,7 +78,9 @@ class LaunchControl {
   static constexpr bool kExists = false;
 
   __device__ __forceinline__ void init() {}
-  __device__ __forceinline__ bool try_cancel() { return false; }
+  __device__ __forceinline__ bool try_cancel() {
+    return false;
+  }
 #endif
 
  private:

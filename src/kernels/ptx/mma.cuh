@@ -29,12 +29,12 @@ __device__ __forceinline__ void load_fragment(Fragment& fragment, std::uint32_t 
   }
 }
 
-#define TILEPIPE_MMA(type)                                                          \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type               \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])         \
-               : "r"(rows.words[0]), "r"(rows.words[1]), "r"(rows.words[2]),        \
-                 "r"(rows.words[3]), "r"(columns.words[2 * half]), "r"(columns.words[2 * half + 1]))
+#define TILEPIPE_MMA(type)                                                                       \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+               : "r"(rows.words[0]), "r"(rows.words[1]), "r"(rows.words[2]), "r"(rows.words[3]), \
+                 "r"(columns.words[2 * half]), "r"(columns.words[2 * half + 1]))
 
 /// Adds the product of 16 rows and the first or second 8 of `columns`, over 16 of K.
 template <DType kDType>
