@@ -10,23 +10,31 @@ Call::Call(std::string_view operation, nb::handle input, const Options& options)
           .device = x().device(), .stream = current_stream(x().device()), .options = options} {}
 
 Call::Call(const MlpObjects& objects, const Options& options) : Call("mlp", objects.x, options) {
+  const Weight up = weight_operand("up", objects.up);
+  const Weight down = weight_operand("down", objects.down);
   MlpArguments arguments{
       .dtype = x().dtype(),
       .x = input_rows(x()),
-      .up = operand("up", objects.up).matrix(),
-      .down = operand("down", objects.down).matrix(),
+      .up = up.values.matrix(),
+      .down = down.values.matrix(),
       .activation = read_activation(operation(), objects.activation),
       .up_bias = bias("up_bias", objects.up_bias),
       .gate_bias = bias("gate_bias", objects.gate_bias),
       .down_bias = bias("down_bias", objects.down_bias),
       .norm_weight = bias("norm_weight", objects.norm_weight),
+      .up_scales = up.scales,
+      .down_scales = down.scales,
   };
   if (!nb::try_cast(objects.norm_eps, arguments.norm_eps)) {
     throw nb::type_error(fmt::format("tilepipe.mlp: norm_eps is of type {}, but must be a number",
                                      nb::str(objects.norm_eps.type().attr("__name__")).c_str())
                              .c_str());
   }
-  if (!objects.gate.is_none()) arguments.gate = operand("gate", objects.gate).matrix();
+  if (!objects.gate.is_none()) {
+    const Weight gate = weight_operand("gate", objects.gate);
+    arguments.gate = gate.values.matrix();
+    arguments.gate_scales = gate.scales;
+  }
   arguments.residual = residual_rows(objects.residual);
   arguments.out = output_rows(objects.out, arguments.x, arguments.down.rows);
   chain_ = make_chain(arguments);
@@ -36,14 +44,17 @@ Call::Call(const MlpObjects& objects, const Options& options) : Call("mlp", obje
 Call::Call(const ChainObjects& objects, const Options& options)
     : Call("chain", objects.x, options) {
   weights_ = read_weights(operation(), objects.weights);
-  for (const nb::handle weight : weights_) {
+  for (const nb::handle object : weights_) {
     const int index = static_cast<int>(weight_views_.size());
-    weight_views_.push_back(operand("weights", weight, index).matrix());
+    const Weight weight = weight_operand("weights", object, index);
+    weight_views_.push_back(weight.values.matrix());
+    weight_scales_.push_back(weight.scales);
   }
   ChainArguments arguments{.dtype = x().dtype(),
                            .x = input_rows(x()),
                            .weights = weight_views_,
-                           .activation = read_activation(operation(), objects.activation)};
+                           .activation = read_activation(operation(), objects.activation),
+                           .scales = weight_scales_};
   const std::int64_t width = weight_views_.empty() ? 0 : weight_views_.back().rows;
   arguments.out = output_rows(objects.out, arguments.x, width);
   chain_ = make_chain(arguments);

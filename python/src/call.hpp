@@ -40,7 +40,7 @@ class Call : public Operands {
   Call(const MlpObjects& objects, const Options& options);
   Call(const ChainObjects& objects, const Options& options);
 
-  // Moving keeps the arguments' view of `weight_views_` valid, and copying would not.
+  // Moving keeps the arguments' views of the two vectors valid, and copying would not.
   Call(Call&&) = default;
 
   using Arguments = std::variant<MlpArguments, ChainArguments>;
@@ -58,6 +58,7 @@ class Call : public Operands {
 
   Execution execution_;
   std::vector<ConstMatrix> weight_views_;
+  std::vector<std::optional<ConstScales>> weight_scales_;
   Arguments arguments_;
   Chain chain_;
   nb::tuple weights_;

@@ -50,8 +50,6 @@ MoeCall::MoeCall(const MoeObjects& objects, const Options& options)
       arguments_{
           .dtype = x().dtype(),
           .x = input_rows(x()),
-          .gate_up = operand("gate_up", objects.gate_up).matrices(),
-          .down = operand("down", objects.down).matrices(),
           .activation = read_activation(kMoe, objects.activation),
           .gated = read_flag("gated", objects.gated),
           .interleaved = read_flag("interleaved", objects.interleaved),
@@ -60,6 +58,12 @@ MoeCall::MoeCall(const MoeObjects& objects, const Options& options)
           .gate_up_bias = biases("gate_up_bias", objects.gate_up_bias),
           .down_bias = biases("down_bias", objects.down_bias),
       } {
+  const Weight gate_up = weight_operand("gate_up", objects.gate_up);
+  arguments_.gate_up = gate_up.values.matrices();
+  arguments_.gate_up_scales = gate_up.scales;
+  const Weight down = weight_operand("down", objects.down);
+  arguments_.down = down.values.matrices();
+  arguments_.down_scales = down.scales;
   if (!objects.limit.is_none()) arguments_.clamp.limit = read_number("limit", objects.limit);
   read_choices(objects.expert_ids, objects.expert_weights);
   arguments_.out = output_rows(objects.out, arguments_.x, arguments_.down.rows);
@@ -98,10 +102,12 @@ nb::object MoeCall::run(const Overrides& overrides, std::optional<Workspace> wor
 
 GroupOperands::GroupOperands(int index, nb::handle input_object, nb::handle weight_object,
                              nb::handle out_object)
-    : Operands(Label{kGroups, "inputs", index}, input_object),
-      input(input_rows(x())),
-      weight(operand("weights", weight_object, index).matrix()),
-      out(output_rows(out_object, input, weight.rows)) {}
+    : Operands(Label{kGroups, "inputs", index}, input_object), input(input_rows(x())) {
+  const Weight given = weight_operand("weights", weight_object, index);
+  weight = given.values.matrix();
+  scales = given.scales;
+  out = output_rows(out_object, input, weight.rows);
+}
 
 GroupedCall::GroupedCall(nb::handle inputs, nb::handle weights, nb::handle outs,
                          const Options& options)
@@ -120,6 +126,7 @@ GroupedCall::GroupedCall(nb::handle inputs, nb::handle weights, nb::handle outs,
   std::vector<ConstMatrix> input_views;
   std::vector<ConstMatrix> weight_views;
   std::vector<Matrix> out_views;
+  std::vector<std::optional<ConstScales>> scales;
   groups_.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {
     const nb::object out = outs.is_none() ? nb::none() : nb::object(given_outs[i]);
@@ -129,11 +136,12 @@ GroupedCall::GroupedCall(nb::handle inputs, nb::handle weights, nb::handle outs,
     input_views.push_back(group.input);
     weight_views.push_back(group.weight);
     out_views.push_back(group.out);
+    scales.push_back(group.scales);
   }
   const Tensor& first = groups_.front().x();
   execution_.device = first.device();
   execution_.stream = current_stream(first.device());
-  chains_ = make_groups({first.dtype(), input_views, weight_views, out_views});
+  chains_ = make_groups({first.dtype(), input_views, weight_views, out_views, scales});
 }
 
 bool GroupedCall::needs_gradient() const {

@@ -46,6 +46,7 @@ class GroupOperands : public Operands {
 
   ConstMatrix input;
   ConstMatrix weight;
+  std::optional<ConstScales> scales;
   Matrix out;
 };
 

@@ -24,9 +24,23 @@ Operands::Operands(const Label& label, nb::handle x)
 
 Tensor Operands::operand(std::string_view argument, nb::handle object, int index) {
   Tensor tensor({operation_, argument, index}, object);
-  tensor.require_like(x_);
-  if (grad_enabled_ && tensor.requires_grad()) depend_on(object);
+  adopt(tensor);
   return tensor;
+}
+
+Weight Operands::weight_operand(std::string_view argument, nb::handle object, int index) {
+  Weight weight = read_weight({operation_, argument, index}, object);
+  if (weight.scales) {
+    weight.values.require_device_of(x_);
+  } else {
+    adopt(weight.values);
+  }
+  return weight;
+}
+
+void Operands::adopt(const Tensor& tensor) {
+  tensor.require_like(x_);
+  if (grad_enabled_ && tensor.requires_grad()) depend_on(tensor.object());
 }
 
 void Operands::depend_on(nb::handle tensor) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tensor.hpp"
+#include "weight.hpp"
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming): what cudaStream_t points to.
 
@@ -28,6 +29,7 @@ class Operands {
 
   [[nodiscard]] const Tensor& x() const { return x_; }
   Tensor operand(std::string_view argument, nb::handle object, int index = -1);
+  Weight weight_operand(std::string_view argument, nb::handle object, int index = -1);
   Matrix input_rows(const Tensor& tensor);
   std::optional<ConstMatrix> residual_rows(nb::handle residual);
   /// Allocates the result if `out` is None.
@@ -39,6 +41,7 @@ class Operands {
   nb::object finish();
 
  private:
+  void adopt(const Tensor& tensor);
   Matrix allocate_output(const ConstMatrix& x, std::int64_t width);
 
   std::string_view operation_;

@@ -36,8 +36,12 @@ DType read_dtype(const Label& label, nb::handle object) {
   const nb::object dtype = nb::getattr(object, torch().dtype);
   if (dtype.is(torch().bfloat16)) return DType::kBFloat16;
   if (dtype.is(torch().float16)) return DType::kFloat16;
-  refuse_type(label,
-              fmt::format("is {}, but must be torch.bfloat16 or torch.float16", text_of(dtype)));
+  const std::string given = text_of(dtype);
+  refuse_type(label, fmt::format("is {}, but must be torch.bfloat16 or torch.float16{}", given,
+                                 given.starts_with("torch.float8")
+                                     ? "; an FP8 weight needs its scales, as in "
+                                       "tilepipe.QuantizedTensor(data, scales, recipe)"
+                                     : ""));
 }
 
 }  // namespace
@@ -75,12 +79,8 @@ Tensor::Tensor(const Label& label, nb::handle object, AnyDType /*unused*/)
 void Tensor::require_tensor() const {
   if (!PyObject_TypeCheck(object_.ptr(),
                           reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()))) {
-    const std::string type = text_of(object_.type().attr("__name__"));
-    refuse_type(label_, fmt::format("is of type {}, but must be a torch.Tensor{}", type,
-                                    type == "QuantizedTensor"
-                                        ? ": the GEMMs do not take FP8 weights yet, so pass its "
-                                          ".dequantize(x.dtype)"
-                                        : ""));
+    refuse_type(label_, fmt::format("is of type {}, but must be a torch.Tensor",
+                                    text_of(object_.type().attr("__name__"))));
   }
 }
 

@@ -24,6 +24,9 @@ void load_torch() {
       .bfloat16 = keep(module.attr("bfloat16")),
       .float16 = keep(module.attr("float16")),
       .float32 = keep(module.attr("float32")),
+      .e4m3 = keep(module.attr("float8_e4m3fn")),
+      .e5m2 = keep(module.attr("float8_e5m2")),
+      .uint8 = keep(module.attr("uint8")),
       .int32 = keep(module.attr("int32")),
       .int64 = keep(module.attr("int64")),
       .empty_like = keep(module.attr("empty_like")),
@@ -44,6 +47,9 @@ void load_torch() {
       .requires_grad = intern("requires_grad"),
       .shape = intern("shape"),
       .stride = intern("stride"),
+      .quantized_data = intern("_data"),
+      .quantized_scales = intern("_scales"),
+      .quantized_recipe = intern("_recipe"),
   };
 }
 

@@ -18,6 +18,9 @@ struct Torch {
   nb::handle bfloat16;
   nb::handle float16;
   nb::handle float32;
+  nb::handle e4m3;
+  nb::handle e5m2;
+  nb::handle uint8;
   nb::handle int32;
   nb::handle int64;
   nb::handle empty_like;
@@ -39,6 +42,10 @@ struct Torch {
   nb::handle requires_grad;
   nb::handle shape;
   nb::handle stride;
+  /// The slots of a QuantizedTensor.
+  nb::handle quantized_data;
+  nb::handle quantized_scales;
+  nb::handle quantized_recipe;
 };
 
 /// Imports torch. Call it once, before torch().

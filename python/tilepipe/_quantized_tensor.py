@@ -112,6 +112,9 @@ class QuantizedTensor:
         _core.dequantize(self._stacks(), self._recipe, self.format, as_stack(out))
         return out
 
+    def __len__(self) -> int:
+        return len(self._data)
+
     def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> "QuantizedTensor":
         """A view. An int picks an expert, and a slice must not cut through a block."""
         keys = key if isinstance(key, tuple) else (key,)

@@ -4,6 +4,7 @@
 
 #include "core/refuse.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/row_norm.hpp"
 #include "cuda/gpu.hpp"
 
 #if TILEPIPE_HAS_CUDA
@@ -29,11 +30,25 @@ void copy(const Copy& copy, const Execution& execution) {
 #endif
 }
 
+void normalize(DType dtype, const RowNorm& norm, const Execution& execution) {
+  if (execution.device.is_cpu())
+    return cpu::normalize(dtype, norm, 0, static_cast<int>(norm.source.rows));
+#if TILEPIPE_HAS_CUDA
+  gpu::normalize(dtype, norm, execution.stream);
+#endif
+}
+
 void launch(const LaunchRequest& request) {
   if (request.execution.device.is_cpu()) return cpu::launch(request);
 #if TILEPIPE_HAS_CUDA
   gpu::launch(request);
 #endif
+}
+
+bool takes_quantized(const Execution& execution) {
+  const Kernel kernel = execution.options.kernel;
+  return (kernel == Kernel::kAuto || kernel == Kernel::kHopper) &&
+         (execution.device.is_cpu() || gpu::properties(execution.device.gpu).is_hopper());
 }
 
 int planned_sms(const Execution& execution) {

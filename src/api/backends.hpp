@@ -26,7 +26,12 @@ class CallScope {
 };
 
 void copy(const Copy& copy, const Execution& execution);
+/// A pass over all rows, apart from any launch.
+void normalize(DType dtype, const RowNorm& norm, const Execution& execution);
 void launch(const LaunchRequest& request);
+
+/// Whether the call's route multiplies quantised weights as they are. Any other gets them expanded.
+bool takes_quantized(const Execution& execution);
 
 /// The SMs that the call's plan is made for.
 int planned_sms(const Execution& execution);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/backends.hpp"
+#include "api/mixed_chain.hpp"
 #include "api/plan_cache.hpp"
 #include "core/refuse.hpp"
 #include "core/view.hpp"
@@ -69,7 +70,8 @@ class PreparedCall {
   /// Both ways use the part of the workspace that follows the staged operands.
   [[nodiscard]] std::pair<BoundChain, std::size_t> bind_for_plan() const {
     Arena arena = arena_;
-    const BoundChain bound = bind_workspace(staged_.chain, arena);
+    BoundChain bound = bind_workspace(staged_.chain, arena);
+    if (staged_.norm) bound.x_scales = staged_.norm->scales;
     return {bound, arena.bytes_needed()};
   }
 
@@ -116,6 +118,7 @@ Route route_of(const Chain& chain, const Execution& execution) {
   validate(chain.operation, execution.options);
   const std::string_view own = execution.device.is_cpu() ? "cpu" : "hopper";
   if (is_empty(chain.out)) return {own};
+  if (is_mixed(chain, execution)) return mixed_route(chain, execution);
   const PreparedCall call(chain, execution, nullptr, std::nullopt);
   if (call.plan() == nullptr) return {"cublaslt", std::nullopt, call.choice().tuned};
   return {own, *call.plan(), call.choice().tuned};
@@ -124,6 +127,7 @@ Route route_of(const Chain& chain, const Execution& execution) {
 std::size_t workspace_size(const Chain& chain, const Execution& execution) {
   validate(chain.operation, execution.options);
   if (is_empty(chain.out)) return 0;
+  if (is_mixed(chain, execution)) return mixed_workspace_size(chain, execution);
   const PreparedCall call(chain, execution, nullptr, std::nullopt);
   const std::size_t own_bytes = call.bind_for_plan().second;
   return call.plan() != nullptr ? own_bytes : std::max(own_bytes, call.bind_for_cublaslt().second);
@@ -134,6 +138,7 @@ void run(const Chain& chain, const Execution& execution, const Overrides& overri
   if (!execution.device.is_cpu()) gpu::properties(execution.device.gpu);
   if (is_empty(chain.out)) return;
   const CallScope scope(chain.operation, execution, overrides);
+  if (is_mixed(chain, execution)) return run_mixed(chain, execution, overrides);
   const PreparedCall call(chain, execution, execution.workspace.data, overrides.plan);
 
   if (const Plan* plan = call.plan()) {

@@ -32,12 +32,19 @@ void require_own_kernel(const Execution& execution) {
 
 /// A call, and where everything lies in its workspace.
 struct PreparedExperts {
-  PreparedExperts(const Experts& experts, void* workspace)
-      : arena(workspace), staged(stage_operands(experts, arena)), shape(shape_of(staged.experts)) {
+  PreparedExperts(const Experts& experts, const Execution& execution, void* workspace)
+      : arena(workspace),
+        staged(stage_operands(experts, takes_quantized(execution), arena)),
+        shape(shape_of(staged.experts)) {
     const std::int64_t rows = most_sorted_rows(shape);
     for (int layer = 0; layer < 2; ++layer) {
-      bound.outputs[layer] = arena.take_matrix(rows, shape.chain.layers()[layer].outputs);
+      const LayerShape& sizes = shape.chain.layers()[layer];
+      bound.outputs[layer] =
+          arena.take_matrix(rows, sizes.outputs, sizes.quantizes_output ? 1 : kElementBytes);
+      if (sizes.quantizes_output)
+        bound.output_scales[layer] = take_token_scales(arena, rows, sizes.outputs);
     }
+    if (staged.norm) bound.x_scales = staged.norm->scales;
     // With fewer tokens, tiles are lower and there may be more of them.
     const std::int64_t tiles =
         std::min<std::int64_t>(shape.experts, shape.slots()) + shape.slots() / kExpertRowStep;
@@ -82,7 +89,7 @@ void sort_slots(const Choices& choices, const ExpertSchedule& schedule,
 }  // namespace
 
 ExpertShape planned_shape(const Experts& experts) {
-  return PreparedExperts(experts, nullptr).shape;
+  return PreparedExperts(experts, {}, nullptr).shape;
 }
 
 std::vector<Plan> candidate_plans(const Experts& experts, const Execution& execution) {
@@ -93,13 +100,13 @@ Route route_of(const Experts& experts, const Execution& execution) {
   require_own_kernel(execution);
   if (is_empty(experts.chain.out) || has_no_slots(experts))
     return {execution.device.is_cpu() ? "cpu" : "hopper"};
-  return choose_route(PreparedExperts(experts, nullptr), execution);
+  return choose_route(PreparedExperts(experts, execution, nullptr), execution);
 }
 
 std::size_t workspace_size(const Experts& experts, const Execution& execution) {
   require_own_kernel(execution);
   if (is_empty(experts.chain.out) || has_no_slots(experts)) return 0;
-  return PreparedExperts(experts, nullptr).arena.bytes_needed();
+  return PreparedExperts(experts, execution, nullptr).arena.bytes_needed();
 }
 
 void run(const Experts& experts, const Execution& execution, const Overrides& overrides) {
@@ -109,12 +116,14 @@ void run(const Experts& experts, const Execution& execution, const Overrides& ov
   const CallScope scope("moe", execution, overrides);
   if (has_no_slots(experts)) return copy({{nullptr, out.rows, out.columns}, out}, execution);
 
-  const PreparedExperts call(experts, execution.workspace.data);
+  const PreparedExperts call(experts, execution, execution.workspace.data);
   validate_workspace(experts, execution.workspace, call.arena.bytes_needed());
   const Plan plan = overrides.plan ? *overrides.plan : *choose_route(call, execution).plan;
   if (const auto flaw = find_flaw(plan, call.shape)) refuse("moe", "{}", *flaw);
 
+  for (const DequantizeArguments& each : call.staged.expansions) dequantize(each, execution);
   for (const Copy& each : call.staged.before) copy(each, execution);
+  if (call.staged.norm) normalize(experts.chain.dtype, *call.staged.norm, execution);
   const int stages_per_launch = execution.options.pipelined ? kExpertStages : 1;
   std::optional<Probe> probe = overrides.probe;
   for (int first = 0; first < kExpertStages; first += stages_per_launch) {

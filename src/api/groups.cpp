@@ -31,7 +31,9 @@ struct PreparedGroups {
     std::ranges::stable_sort(order, std::greater(),
                              [](const Chain* group) { return group->x.columns; });
     for (const Chain* group : order) {
-      const StagedChain staged = stage_operands(*group, arena);
+      Chain wide = *group;
+      expand(wide.layers().front(), wide.dtype, arena, expansions);
+      const StagedChain staged = stage_operands(wide, arena);
       chains.push_back(staged.chain);
       shapes.push_back(shape_of(staged.chain));
       before.insert(before.end(), staged.before.begin(), staged.before.end());
@@ -47,6 +49,7 @@ struct PreparedGroups {
   Arena arena;
   std::vector<Chain> chains;
   std::vector<ChainShape> shapes;
+  Expansions expansions;
   std::vector<Copy> before;
   std::vector<Copy> after;
 };
@@ -86,6 +89,7 @@ void run(std::span<const Chain> groups, const Execution& execution, const Overri
     if (const auto flaw = find_flaw(plans.back(), shapes)) refuse(kGroupedGemm, "{}", *flaw);
   }
 
+  for (const DequantizeArguments& each : call.expansions) dequantize(each, execution);
   for (const Copy& each : call.before) copy(each, execution);
   std::optional<Probe> probe = overrides.probe;
   for (std::size_t first = 0; first < call.shapes.size(); first += kMaxGroups) {

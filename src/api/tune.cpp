@@ -57,7 +57,15 @@ Candidates candidates_for(const ChainShape& shape, const gpu::Properties& card, 
   return candidates;
 }
 
+void refuse_quantized(const Chain& chain) {
+  for (const Layer& layer : chain.layers()) {
+    if (layer.scales || layer.gate_scales)
+      refuse(kOperation, "a weight is quantised, but only 16-bit weights can be tuned");
+  }
+}
+
 BlockSpec spec_of(const Chain& chain) {
+  refuse_quantized(chain);
   const Layer& first = chain.layers().front();
   return {.dtype = chain.dtype,
           .shape = shape_of(chain),
@@ -142,6 +150,7 @@ TuneReport tune(const ExpertSpec& spec, const Execution& execution, double budge
 
 TuneReport tune(const MoeArguments& arguments, const Execution& execution, double budget_s) {
   const Experts experts = make_experts(arguments);
+  refuse_quantized(experts.chain);
   refuse_unless_tunable(shape_of(experts), execution, budget_s);
   const bool biased = arguments.gate_up_bias || arguments.down_bias;
   return tune(ExpertSpec{arguments.dtype, planned_shape(experts), biased}, execution, budget_s);

@@ -20,13 +20,21 @@ Chain make_chain(const MlpArguments& arguments, std::string_view operation) {
                norm_weight, norm_eps, up_scales, gate_scales, down_scales] = arguments;
   const Validator check(operation, dtype, activation, out);
   check.input("x", x, /*may_be_out=*/true);
-  check.weight("up", up, "x", x.columns);
-  check.weight("down", down, "the output of up", up.rows);
+  const Layer first{up,
+                    gate,
+                    up_bias,
+                    gate_bias,
+                    activation,
+                    weight_scales(up_scales),
+                    weight_scales(gate_scales)};
+  const Layer second{.weight = down, .bias = down_bias, .scales = weight_scales(down_scales)};
+  check.weight("up", up, first.scales, "x", x.columns);
+  check.weight("down", down, second.scales, "the output of up", up.rows);
   if (gate) {
-    check.input("gate", *gate);
+    check.weight("gate", *gate, first.gate_scales);
     check.shape("gate", *gate, up.rows, up.columns, "the shape of up");
-  } else if (gate_bias) {
-    refuse(operation, "gate_bias was given, but needs a gate");
+  } else if (gate_bias || gate_scales) {
+    refuse(operation, "{} was given, but needs a gate", gate_bias ? "gate_bias" : "gate_scales");
   }
   check.bias("up_bias", up_bias, up.rows);
   check.bias("gate_bias", gate_bias, up.rows);
@@ -45,16 +53,7 @@ Chain make_chain(const MlpArguments& arguments, std::string_view operation) {
   if (!std::isfinite(norm_eps) || norm_eps < 0)
     refuse(operation, "norm_eps is {}, but must be finite and not negative", norm_eps);
   check.shape("out", out, x.rows, down.rows, kResultShape);
-  return {
-      operation,
-      dtype,
-      x,
-      {Layer{up, gate, up_bias, gate_bias, activation}, Layer{.weight = down, .bias = down_bias}},
-      2,
-      residual,
-      out,
-      norm_weight,
-      norm_eps};
+  return {operation, dtype, x, {first, second}, 2, residual, out, norm_weight, norm_eps};
 }
 
 Chain make_chain(const ChainArguments& arguments, std::string_view operation) {
@@ -66,11 +65,14 @@ Chain make_chain(const ChainArguments& arguments, std::string_view operation) {
   check.input("x", x, /*may_be_out=*/true);
   Chain chain{.operation = operation, .dtype = dtype, .x = x, .out = out};
   for (std::size_t i = 0; i < weights.size(); ++i) {
-    check.weight(kWeightNames[i], weights[i], i == 0 ? "x" : "the output of the layer before",
+    const auto own_scales = scales_at(operation, scales, i, weights.size());
+    check.weight(kWeightNames[i], weights[i], own_scales,
+                 i == 0 ? "x" : "the output of the layer before",
                  i == 0 ? x.columns : weights[i - 1].rows);
     chain.layer_storage[chain.layer_count++] = {
         .weight = weights[i],
-        .activation = i + 1 < weights.size() ? activation : Activation::kIdentity};
+        .activation = i + 1 < weights.size() ? activation : Activation::kIdentity,
+        .scales = own_scales};
   }
   check.shape("out", out, x.rows, weights.back().rows, kResultShape);
   return chain;
@@ -116,8 +118,12 @@ void validate_workspace(const Chain& chain, const Workspace& workspace, std::siz
   if (chain.norm_weight) require_apart("norm_weight", as_row(*chain.norm_weight));
   if (chain.residual) require_apart("residual", *chain.residual);
   for (const Layer& layer : chain.layers()) {
-    require_apart("a weight", layer.weight);
-    if (layer.gate) require_apart("gate", *layer.gate);
+    for (const ConstMatrix& memory : memory_of(layer.weight, layer.scales))
+      require_apart("a weight", memory);
+    if (layer.gate) {
+      for (const ConstMatrix& memory : memory_of(*layer.gate, layer.gate_scales))
+        require_apart("gate", memory);
+    }
     if (layer.bias) require_apart("a bias", as_row(*layer.bias));
     if (layer.gate_bias) require_apart("gate_bias", as_row(*layer.gate_bias));
   }

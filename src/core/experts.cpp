@@ -7,52 +7,50 @@
 namespace tilepipe {
 namespace {
 
-const void* moved_by(const void* data, std::int64_t elements) {
-  return static_cast<const std::uint16_t*>(data) + elements;
-}
-
 ConstMatrix first_of(const ConstMatrices& all) {
   return {all.data, all.rows, all.columns, all.row_stride, all.column_stride};
 }
 
-/// One row from the first element of `count` views to the last, in units of 16 bits.
-ConstMatrix extent_of(const ConstMatrix& view, std::int64_t count, std::int64_t stride,
-                      std::int64_t units = 1) {
-  if (is_empty(view) || count == 0) return {};
-  const std::int64_t last = (count - 1) * stride + (view.rows - 1) * view.row_stride +
-                            (view.columns - 1) * view.column_stride;
-  return {view.data, 1, (last + 1) * units};
+int id_bytes(const Choices& choices) {
+  return choices.id_type == IdType::kInt64 ? 8 : 4;
 }
-
-int id_units(const Choices& choices) {
-  return choices.id_type == IdType::kInt64 ? 4 : 2;
-}
-int weight_units(const Choices& choices) {
-  return choices.has_fp32_weights ? 2 : 1;
+int choice_weight_bytes(const Choices& choices) {
+  return choices.has_fp32_weights ? 4 : 2;
 }
 
 /// Calls `visit(name, view)` for a view of the memory of each operand but x and out.
 template <typename Visit>
 void for_each_extent(const Experts& experts, Visit visit) {
   const Choices& choices = experts.choices;
-  visit("expert_ids", extent_of(choices.ids, 1, 0, id_units(choices)));
-  visit("expert_weights", extent_of(choices.weights, 1, 0, weight_units(choices)));
+  visit("expert_ids", extent_of(choices.ids, id_bytes(choices)));
+  visit("expert_weights", extent_of(choices.weights, choice_weight_bytes(choices)));
   for (int index = 0; index < 2; ++index) {
     const Layer& layer = experts.chain.layers()[index];
     const ExpertStrides& strides = experts.strides[index];
     const std::string_view name = index == 0 ? "gate_up" : "down";
-    visit(name, extent_of(layer.weight, experts.count, strides.weight));
-    if (layer.gate) visit(name, extent_of(*layer.gate, experts.count, strides.gate));
+    const std::int64_t bytes = bytes_per_weight(layer.scales);
+    visit(name, extent_of(layer.weight, bytes, experts.count, strides.weight));
+    if (layer.gate) visit(name, extent_of(*layer.gate, bytes, experts.count, strides.gate));
+    if (const auto& scales = layer.scales) {  // Up's rows come last, so this covers the gate's.
+      visit(name,
+            extent_of(scale_view(layer.weight, *scales), bytes_per_scale(scales->scales.recipe),
+                      experts.count, scales->scales.matrix_stride));
+    }
     for (const auto& bias : {layer.bias, layer.gate_bias}) {
-      if (bias) visit("a bias", extent_of(as_row(*bias), experts.count, strides.bias));
+      if (bias)
+        visit("a bias", extent_of(as_row(*bias), kElementBytes, experts.count, strides.bias));
     }
   }
 }
 
-void check_weights(const Validator& check, std::string_view name, const ConstMatrices& all) {
-  check.require_view(name, all.count == 0 ? ConstMatrix{} : first_of(all));
-  check.require_view(name,
-                     {all.data, all.count, is_empty(first_of(all)) ? 0 : 1, all.matrix_stride});
+void check_weights(const Validator& check, std::string_view name, const ConstMatrices& all,
+                   const std::optional<ConstScales>& given) {
+  const std::optional<WeightScales> scales = weight_scales(given);
+  const std::int64_t bytes = bytes_per_weight(scales);
+  check.require_view(name, all.count == 0 ? ConstMatrix{} : first_of(all), bytes);
+  check.require_view(
+      name, {all.data, all.count, is_empty(first_of(all)) ? 0 : 1, all.matrix_stride}, bytes);
+  if (scales) check.require_scales(name, first_of(all), *scales, all.count);
   if (all.count > kMaxExperts)
     refuse("moe", "{} has {} experts, but may have {}", name, all.count, kMaxExperts);
 }
@@ -60,8 +58,8 @@ void check_weights(const Validator& check, std::string_view name, const ConstMat
 void check_choices(const Validator& check, const Choices& choices, std::int64_t tokens) {
   if (choices.id_type > IdType::kInt64)
     refuse("moe", "id_type {} is not a known value", static_cast<int>(choices.id_type));
-  check.require_view("expert_ids", choices.ids, id_units(choices) * kElementBytes);
-  check.require_view("expert_weights", choices.weights, weight_units(choices) * kElementBytes);
+  check.require_view("expert_ids", choices.ids, id_bytes(choices));
+  check.require_view("expert_weights", choices.weights, choice_weight_bytes(choices));
   check.shape("expert_ids", choices.ids, tokens, choices.ids.columns, "a row for each token");
   check.shape("expert_weights", choices.weights, tokens, choices.ids.columns,
               "the shape of expert_ids");
@@ -88,23 +86,30 @@ Layer split_gate_from_up(const MoeArguments& arguments) {
   const std::int64_t rows = arguments.down.columns;
   const std::int64_t step = arguments.interleaved ? 2 : 1;
   const std::int64_t first_up = !arguments.gated ? 0 : arguments.interleaved ? 1 : rows;
+  const auto scales_from = [&](std::int64_t row) -> std::optional<WeightScales> {
+    if (!arguments.gate_up_scales) return std::nullopt;
+    return WeightScales{*arguments.gate_up_scales, static_cast<int>(row), static_cast<int>(step)};
+  };
+  const std::int64_t bytes = bytes_per_weight(scales_from(0));
   const auto weight_from = [&](std::int64_t row) {
     const ConstMatrices& all = arguments.gate_up;
-    return ConstMatrix{moved_by(all.data, row * all.row_stride), rows, all.columns,
+    return ConstMatrix{moved_by(all.data, row * all.row_stride * bytes), rows, all.columns,
                        step * all.row_stride, all.column_stride};
   };
   const auto bias_from = [&](std::int64_t row) -> std::optional<ConstVector> {
     const auto& all = arguments.gate_up_bias;
     if (!all) return std::nullopt;
-    return ConstVector{moved_by(all->data, row * all->column_stride), rows,
+    return ConstVector{moved_by(all->data, row * all->column_stride * kElementBytes), rows,
                        step * all->column_stride};
   };
   Layer layer{.weight = weight_from(first_up),
               .bias = bias_from(first_up),
-              .activation = arguments.activation};
+              .activation = arguments.activation,
+              .scales = scales_from(first_up)};
   if (arguments.gated) {
     layer.gate = weight_from(0);
     layer.gate_bias = bias_from(0);
+    layer.gate_scales = scales_from(0);
   }
   return layer;
 }
@@ -113,10 +118,18 @@ Layer split_gate_from_up(const MoeArguments& arguments) {
 
 Layer Experts::layer_of(int expert, int layer) const {
   Layer own = chain.layers()[layer];
-  own.weight.data = moved_by(own.weight.data, expert * strides[layer].weight);
-  if (own.gate) own.gate->data = moved_by(own.gate->data, expert * strides[layer].gate);
+  const std::int64_t bytes = bytes_per_weight(own.scales);
+  own.weight.data = moved_by(own.weight.data, expert * strides[layer].weight * bytes);
+  if (own.gate) own.gate->data = moved_by(own.gate->data, expert * strides[layer].gate * bytes);
   for (auto* bias : {&own.bias, &own.gate_bias}) {
-    if (*bias) (*bias)->data = moved_by((*bias)->data, expert * strides[layer].bias);
+    if (*bias)
+      (*bias)->data = moved_by((*bias)->data, expert * strides[layer].bias * kElementBytes);
+  }
+  for (auto* weight : {&own.scales, &own.gate_scales}) {
+    if (!*weight || expert == 0) continue;
+    ConstScales& scales = (*weight)->scales;
+    scales.data =
+        moved_by(scales.data, expert * scales.matrix_stride * bytes_per_scale(scales.recipe));
   }
   return own;
 }
@@ -130,8 +143,8 @@ Experts make_experts(const MoeArguments& arguments) {
     refuse("moe", "x is [{}, {}], but must be smaller than 64 GiB", arguments.x.rows,
            arguments.x.columns);
   }
-  check_weights(check, "gate_up", gate_up);
-  check_weights(check, "down", down);
+  check_weights(check, "gate_up", gate_up, arguments.gate_up_scales);
+  check_weights(check, "down", down, arguments.down_scales);
   const std::int64_t rows = down.columns * (arguments.gated ? 2 : 1);
   if (gate_up.count != down.count || gate_up.rows != rows ||
       gate_up.columns != arguments.x.columns) {
@@ -155,7 +168,7 @@ Experts make_experts(const MoeArguments& arguments) {
   check_clamp(arguments);
   check.shape("out", arguments.out, arguments.x.rows, down.rows, kResultShape);
 
-  Layer second{.weight = first_of(down)};
+  Layer second{.weight = first_of(down), .scales = weight_scales(arguments.down_scales)};
   if (const auto& bias = arguments.down_bias)
     second.bias = ConstVector{bias->data, down.rows, bias->column_stride};
   const Experts experts{{"moe",

@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "core/quantized_weight.hpp"
 #include "core/shape.hpp"
 #include "core/staging.hpp"
 #include "tilepipe/device/host_device.hpp"
@@ -85,10 +86,12 @@ struct StagedExperts {
   std::optional<Copy> after = std::nullopt;
   /// Runs on its own, before the sort. Its target is the chain's x.
   std::optional<RowNorm> norm = std::nullopt;
+  Expansions expansions = {};  ///< They run first.
 };
 
-/// There must be an expert, a slot and an output column.
-StagedExperts stage_operands(const Experts& experts, Arena& arena);
+/// There must be an expert, a slot and an output column. Quantised weights are expanded unless the
+/// route takes them, and can take both layers in one precision.
+StagedExperts stage_operands(const Experts& experts, bool takes_quantized, Arena& arena);
 
 /// The gate and up as the activation and the product take them. Both keep NaN.
 TILEPIPE_HOST_DEVICE void apply(const GateClamp& clamp, float inverse_alpha, float& gate,

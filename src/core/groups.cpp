@@ -16,15 +16,19 @@ std::vector<Chain> make_groups(const GroupedGemmArguments& arguments) {
     const std::string group = fmt::format("{}: in group {}", kOperation, i);
     const Validator check(group, dtype, Activation::kIdentity, outs[i]);
     check.input("the input", inputs[i], /*may_be_out=*/true);
-    check.weight("the weight", weights[i], "the input", inputs[i].columns);
+    const Layer layer{.weight = weights[i],
+                      .scales = scales_at(kOperation, scales, i, weights.size())};
+    check.weight("the weight", weights[i], layer.scales, "the input", inputs[i].columns);
     check.shape("out", outs[i], inputs[i].rows, weights[i].rows, kResultShape);
-    groups.push_back({kOperation, dtype, inputs[i], {Layer{weights[i]}}, 1, std::nullopt, outs[i]});
+    groups.push_back({kOperation, dtype, inputs[i], {layer}, 1, std::nullopt, outs[i]});
   }
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     for (std::size_t other = 0; other < inputs.size(); ++other) {
-      if (other != i &&
-          (may_overlap(outs[i], inputs[other]) || may_overlap(outs[i], weights[other]) ||
-           (other < i && may_overlap(outs[i], outs[other])))) {
+      const auto [values, their_scales] =
+          memory_of(weights[other], groups[other].layers()[0].scales);
+      if (other != i && (may_overlap(outs[i], inputs[other]) || may_overlap(outs[i], values) ||
+                         may_overlap(outs[i], their_scales) ||
+                         (other < i && may_overlap(outs[i], outs[other])))) {
         refuse(kOperation,
                "the output of group {} (at {}) overlaps an operand of group {}, but must be apart",
                i, outs[i].data, other);

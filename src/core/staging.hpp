@@ -16,6 +16,7 @@ inline constexpr std::int64_t kStoreUnit = 16 / kElementBytes;
 struct Copy {
   ConstMatrix source;
   Matrix target;
+  std::int64_t element_bytes = kElementBytes;  ///< 1 or 2.
 };
 
 /// The values of a token that share a scale.
@@ -47,7 +48,8 @@ struct RowNorm {
 };
 
 /// In `chain` no size is zero and every matrix has aligned rows, except that a layer's weights may
-/// have aligned columns instead. A one-layer chain does not write to its x.
+/// have aligned columns instead if they have 16 bits. MXFP8 scales have readable rows. A one-layer
+/// chain does not write to its x.
 struct StagedChain {
   Chain chain;
   std::vector<Copy> before = {};
@@ -59,7 +61,16 @@ struct StagedChain {
 /// The layer's weights can all be read in place, and only in [in, out] order.
 bool is_read_transposed(const Layer& layer);
 
-/// The chain's output must not be empty.
+/// The kernel reads MXFP8 scales four at a time, from dense rows.
+bool has_readable_rows(const ConstScales& scales, std::int64_t matrices);
+
+/// Room for a copy of MXFP8 scales.
+Matrix take_scale_rows(Arena& arena, std::int64_t rows, std::int64_t columns);
+
+/// Plans the pass that gives `x` to a layer of that precision.
+RowNorm take_row_pass(Arena& arena, const ConstMatrix& x, Precision precision);
+
+/// The chain must be one part (chain_parts.hpp), and its output must not be empty.
 StagedChain stage_operands(const Chain& chain, Arena& arena);
 
 }  // namespace tilepipe

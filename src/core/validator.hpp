@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/chain.hpp"
+#include "core/quantized_weight.hpp"
 #include "core/refuse.hpp"
 #include "core/view.hpp"
 
@@ -40,9 +41,18 @@ class Validator {
     }
   }
 
-  void weight(std::string_view name, const ConstMatrix& view, std::string_view source,
+  void weight(std::string_view name, const ConstMatrix& view,
+              const std::optional<WeightScales>& scales) const {
+    if (!scales) return input(name, view);
+    require_view(name, view, 1);
+    require_scales(name, view, *scales);
+    for (const ConstMatrix& memory : memory_of(view, scales)) apart(name, memory);
+  }
+
+  void weight(std::string_view name, const ConstMatrix& view,
+              const std::optional<WeightScales>& scales, std::string_view source,
               std::int64_t inputs) const {
-    input(name, view);
+    weight(name, view, scales);
     if (view.columns != inputs) {
       refuse(operation_, "{} is [{}, {}], but must be [out, {}] to take {}", name, view.rows,
              view.columns, inputs, source);
@@ -67,6 +77,23 @@ class Validator {
     }
   }
 
+  /// The scales of `count` valid weights.
+  void require_scales(std::string_view name, const ConstMatrix& weight, const WeightScales& scales,
+                      std::int64_t count = 1) const {
+    const ConstScales& stored = scales.scales;
+    if (stored.recipe > Recipe::kMxfp8 || stored.format > Fp8Format::kE5M2) {
+      refuse(operation_, "recipe {} or format {} of {} is not a known value",
+             static_cast<int>(stored.recipe), static_cast<int>(stored.format), name);
+    }
+    if (is_empty(weight) || count == 0) return;
+    fmt::memory_buffer text;  // On the stack.
+    fmt::format_to(fmt::appender(text), "the view of {}'s scales", name);
+    const std::string_view label(text.data(), text.size());
+    const std::int64_t bytes = bytes_per_scale(stored.recipe);
+    require_view(label, scale_view(weight, scales), bytes);
+    if (count > 1) require_view(label, {stored.data, count, 1, stored.matrix_stride}, bytes);
+  }
+
   void require_view(std::string_view name, const ConstMatrix& view,
                     std::int64_t element_bytes = kElementBytes) const {
     if (std::min(view.rows, view.columns) < 0 || std::max(view.rows, view.columns) > kMaxExtent) {
@@ -83,8 +110,9 @@ class Validator {
     }
     if (view.data == nullptr || reinterpret_cast<std::intptr_t>(view.data) % element_bytes != 0) {
       refuse(operation_, "{} starts at {}, but needs {} that is not null", name, view.data,
-             element_bytes == 2 ? "an even address"
-                                : fmt::format("an address aligned to {} bytes", element_bytes));
+             element_bytes == 1   ? "an address"
+             : element_bytes == 2 ? "an even address"
+                                  : fmt::format("an address aligned to {} bytes", element_bytes));
     }
   }
 
@@ -92,6 +120,18 @@ class Validator {
   std::string_view operation_;
   ConstMatrix out_;
 };
+
+/// The scales of weight `index` of `count`, in a call that gives none or one for each.
+inline std::optional<WeightScales> scales_at(std::string_view operation,
+                                             std::span<const std::optional<ConstScales>> scales,
+                                             std::size_t index, std::size_t count) {
+  if (scales.empty()) return std::nullopt;
+  if (scales.size() != count) {
+    refuse(operation, "scales has {} entries, but must have none or {}, one for each weight",
+           scales.size(), count);
+  }
+  return weight_scales(scales[index]);
+}
 
 inline constexpr std::string_view kResultShape = "the shape of the result";
 

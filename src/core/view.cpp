@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "core/chain.hpp"
+#include "core/arithmetic.hpp"
 
 namespace tilepipe {
 namespace {
@@ -42,6 +42,15 @@ std::int64_t end_element(const ConstMatrix& view) {
 
 }  // namespace
 
+ConstMatrix extent_of(const ConstMatrix& view, std::int64_t element_bytes, std::int64_t count,
+                      std::int64_t stride) {
+  if (is_empty(view) || count == 0) return {};
+  const std::int64_t last = (count - 1) * stride + (view.rows - 1) * view.row_stride +
+                            (view.columns - 1) * view.column_stride;
+  const std::int64_t lead = reinterpret_cast<std::intptr_t>(view.data) % kElementBytes;
+  return {view.data, 1, ceil_div(lead + (last + 1) * element_bytes, kElementBytes)};
+}
+
 bool is_same_view(const ConstMatrix& a, const ConstMatrix& b) {
   return a.data == b.data && a.rows == b.rows && a.columns == b.columns &&
          row_step(a) == row_step(b) && column_step(a) == column_step(b);
@@ -69,12 +78,10 @@ bool overlaps_itself(const ConstMatrix& view) {
   return view.column_stride / divisor < view.rows && view.row_stride / divisor < view.columns;
 }
 
-bool has_aligned_rows(const ConstMatrix& view) {
-  constexpr std::int64_t kAlignment = 16 / kElementBytes;
-
+bool has_aligned_rows(const ConstMatrix& view, std::int64_t element_bytes) {
   return view.column_stride == 1 && view.row_stride >= view.columns &&
-         view.row_stride < kStrideLimit && view.row_stride % kAlignment == 0 &&
-         first_element(view) % kAlignment == 0;
+         view.row_stride < kStrideLimit && view.row_stride * element_bytes % 16 == 0 &&
+         reinterpret_cast<std::intptr_t>(view.data) % 16 == 0;
 }
 
 bool is_one_stride_apart(const ConstMatrix& a, const ConstMatrix& b) {

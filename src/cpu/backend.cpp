@@ -164,7 +164,7 @@ class Worker {
     const Inlet* inlet = bound_.inlet(work.stage);
     for (int k_begin = work.k_begin; k_begin < work.k_end; k_begin += Tile::kSliceBlocks) {
       const int k_end = std::min(k_begin + Tile::kSliceBlocks, work.k_end);
-      if (inlet != nullptr ? !await_link(work, inlet->flags, {k_begin, k_end})
+      if (inlet != nullptr ? !await_link(work, inlet->flags, inlet_blocks(*inlet, k_begin, k_end))
                            : !await_own(work, input_flags(schedule_, work, k_begin, k_end))) {
         return false;
       }
@@ -180,6 +180,13 @@ class Worker {
       if (!await_link(work, bound_.addend(index).flags, link_blocks(schedule_, work))) return false;
     }
     return true;
+  }
+
+  /// The inlet's flags under K blocks [k_begin, k_end).
+  [[nodiscard]] FlagRange inlet_blocks(const Inlet& inlet, int k_begin, int k_end) const {
+    const int per_block = schedule_.block_k / kLinkColumns;
+    const auto count = static_cast<int>(ceil_div(inlet.values.columns, kLinkColumns));
+    return {k_begin * per_block, std::min(k_end * per_block, count)};
   }
 
   /// All launches of a parallel call give up together.
@@ -243,18 +250,23 @@ void spoil_outputs(const LaunchRequest& request, const std::vector<Task>& abando
   }
 }
 
-}  // namespace
-
-void copy(const Copy& copy) {
-  const auto& [source, target] = copy;
-  const auto* from = static_cast<const std::uint16_t*>(source.data);
-  auto* to = static_cast<std::uint16_t*>(target.data);
+template <typename Element>
+void copy_as(const ConstMatrix& source, const Matrix& target) {
+  const auto* from = static_cast<const Element*>(source.data);
+  auto* to = static_cast<Element*>(target.data);
   for (std::int64_t row = 0; row < target.rows; ++row) {
     for (std::int64_t column = 0; column < target.columns; ++column) {
       to[row * target.row_stride + column * target.column_stride] =
           from == nullptr ? 0 : from[row * source.row_stride + column * source.column_stride];
     }
   }
+}
+
+}  // namespace
+
+void copy(const Copy& copy) {
+  if (copy.element_bytes == 1) return copy_as<std::uint8_t>(copy.source, copy.target);
+  copy_as<std::uint16_t>(copy.source, copy.target);
 }
 
 void launch(const LaunchRequest& request) {

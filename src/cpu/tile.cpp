@@ -2,19 +2,24 @@
 
 #include <Eigen/Core>
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <limits>
 
 #include "core/activation.hpp"
 #include "core/number_format.hpp"
+#include "core/scales.hpp"
 #include "core/view.hpp"
+#include "cpu/token_row.hpp"
 
 namespace tilepipe::cpu {
 namespace {
 
 using Floats = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
-constexpr std::size_t kSliceColumns = std::size_t{Tile::kSliceBlocks} * kBlockK;
+std::size_t slice_columns(const Schedule& schedule) {
+  return std::size_t{Tile::kSliceBlocks} * schedule.block_k;
+}
 
 const std::uint16_t* element(const ConstMatrix& view, std::int64_t row, std::int64_t column) {
   return static_cast<const std::uint16_t*>(view.data) + row * view.row_stride +
@@ -48,12 +53,48 @@ void widen(DType dtype, const ConstMatrix& view, const Window& window, float* ta
   }
 }
 
+/// The same for a view of bytes.
+void widen(Fp8Format format, const ConstMatrix& view, const Window& window, float* target) {
+  static const auto numbers = [] {
+    std::array<std::array<float, 256>, 2> table{};
+    for (const Fp8Format each : {Fp8Format::kE4M3, Fp8Format::kE5M2}) {
+      for (int byte = 0; byte < 256; ++byte)
+        table[static_cast<int>(each)][byte] = fp8::decode(each, static_cast<std::uint8_t>(byte));
+    }
+    return table;
+  }();
+  const float* number_of = numbers[static_cast<int>(format)].data();
+  for (std::int64_t row = window.row; row < window.row + window.rows; ++row) {
+    const auto* source = static_cast<const std::uint8_t*>(view.data) + row * view.row_stride;
+    for (int column = 0; column < window.columns; ++column)
+      *target++ = number_of[source[window.column + column]];
+  }
+}
+
+float scale_at(const WeightScales& weight, std::int64_t row, int column) {
+  return fp8::scale_of(weight.scales, {0, weight.first_row + row * weight.row_step, column});
+}
+
+void widen_weight(DType dtype, const ConstMatrix& view, const std::optional<WeightScales>& scales,
+                  const Window& window, float* target) {
+  if (!scales) return widen(dtype, view, window, target);
+  widen(scales->scales.format, view, window, target);
+  if (scales->scales.recipe != Recipe::kMxfp8) return;
+  for (int row = 0; row < window.rows; ++row) {
+    for (int first = 0; first < window.columns; first += fp8::kMxValues) {
+      const float scale = scale_at(*scales, window.row + row, window.column + first);
+      for (int left = smaller(window.columns - first, fp8::kMxValues); left > 0; --left)
+        *target++ *= scale;
+    }
+  }
+}
+
 }  // namespace
 
 Tile::Tile(const LaunchRequest& request)
     : request_(request),
-      inputs_(request.schedule.token_box_rows * kSliceColumns),
-      weights_(kMaxTileWidth * kSliceColumns) {}
+      inputs_(request.schedule.token_box_rows * slice_columns(request.schedule)),
+      weights_(kMaxTileWidth * slice_columns(request.schedule)) {}
 
 void Tile::find_operands() {
   first_row_ = work_.first_row;
@@ -88,25 +129,70 @@ void Tile::begin(const Task& work) {
   sums_.assign(static_cast<std::size_t>(work.rows) * width_, 0.0F);
 }
 
-void Tile::multiply(int k_begin, int k_end) {
+int Tile::token_of(int in_row) const {
+  return token_of_row_ != nullptr ? token_of_row_[first_row_ + in_row] : first_row_ + in_row;
+}
+
+void Tile::widen_operands(int first, int depth) {
   const DType dtype = request_.bound.chain.dtype;
-
-  const int first = k_begin * kBlockK;
-  const int depth = std::min(k_end * kBlockK, static_cast<int>(input_.columns)) - first;
-
-  for (std::ptrdiff_t row = 0; row < work_.rows; ++row) {
-    const int place = first_row_ + static_cast<int>(row);
-    widen(dtype, input_, {token_of_row_ != nullptr ? token_of_row_[place] : place, first, 1, depth},
-          inputs_.data() + row * depth);
+  for (int row = 0; row < work_.rows; ++row) {
+    const Window window{token_of(row), first, 1, depth};
+    float* target = inputs_.data() + std::ptrdiff_t{row} * depth;
+    if (layer_.precision() == Precision::kFp8) {
+      widen(Fp8Format::kE4M3, input_, window, target);
+    } else {
+      widen(dtype, input_, window, target);
+    }
   }
-  const Window weight_window{first_column_, first, columns_, depth};
-  if (const auto& gate = layer_.gate) widen(dtype, *gate, weight_window, weights_.data());
-  widen(dtype, layer_.weight, weight_window,
-        weights_.data() + static_cast<std::ptrdiff_t>(width_ - columns_) * depth);
+  const Window window{first_column_, first, columns_, depth};
+  if (layer_.gate) widen_weight(dtype, *layer_.gate, layer_.gate_scales, window, weights_.data());
+  widen_weight(dtype, layer_.weight, layer_.scales, window,
+               weights_.data() + std::ptrdiff_t{width_ - columns_} * depth);
+}
 
-  Eigen::Map<Floats>(sums_.data(), work_.rows, width_).noalias() +=
-      Eigen::Map<Floats>(inputs_.data(), work_.rows, depth) *
-      Eigen::Map<Floats>(weights_.data(), width_, depth).transpose();
+void Tile::multiply(int k_begin, int k_end) {
+  // FP8 sums are scaled block by block.
+  const bool is_scaled = layer_.precision() == Precision::kFp8;
+  const int step = is_scaled ? 1 : k_end - k_begin;
+  const int block = request_.schedule.block_k;
+  for (int k = k_begin; k < k_end; k += step) {
+    const int depth = std::min((k + step) * block, static_cast<int>(input_.columns)) - k * block;
+    widen_operands(k * block, depth);
+    if (is_scaled) block_sums_.assign(sums_.size(), 0.0F);
+    Eigen::Map<Floats>((is_scaled ? block_sums_ : sums_).data(), work_.rows, width_).noalias() +=
+        Eigen::Map<Floats>(inputs_.data(), work_.rows, depth) *
+        Eigen::Map<Floats>(weights_.data(), width_, depth).transpose();
+    if (is_scaled) add_scaled_block(k);
+  }
+}
+
+bool Tile::has_row_scales(int in_width) const {
+  const auto& weight = in_width < width_ - columns_ ? layer_.gate_scales : layer_.scales;
+  return weight && weight->scales.recipe == Recipe::kFp8Row;
+}
+
+float Tile::weight_scale(int in_width, int k) const {
+  const auto& weight = in_width < width_ - columns_ ? layer_.gate_scales : layer_.scales;
+  return scale_at(*weight, first_column_ + in_width % columns_, k);
+}
+
+void Tile::add_scaled_block(int k_block) {
+  std::array<float, kMaxTileWidth> weight_scales{};
+  for (int index = 0; index < width_; ++index)
+    weight_scales[index] =
+        has_row_scales(index) ? 1 : weight_scale(index, k_block * kQuantizedBlockK);
+  const TokenScales tokens = request_.bound.input_scales(layer_index());
+  std::size_t at = 0;
+  for (int row = 0; row < work_.rows; ++row) {
+    const float token_scale = tokens.data[k_block * tokens.stride + token_of(row)];
+    for (int index = 0; index < width_; ++index, ++at)
+      sums_[at] += token_scale * weight_scales[index] * block_sums_[at];
+  }
+}
+
+float Tile::finished_sum(std::int64_t in_row, int in_width) const {
+  const float sum = sums_[in_row * width_ + in_width];
+  return has_row_scales(in_width) ? sum * weight_scale(in_width, 0) : sum;
 }
 
 float* Tile::partial(int split) const {
@@ -133,14 +219,13 @@ float Tile::output_at(std::int64_t in_row, int in_column) const {
   const auto bias_of = [&](const std::optional<ConstVector>& bias) {
     return bias ? to_float(dtype, *element(as_row(*bias), 0, column)) : 0.0F;
   };
-  const float* sums = sums_.data() + in_row * width_;
-  float value = sums[width_ - columns_ + in_column] + bias_of(layer_.bias);
+  float value = finished_sum(in_row, width_ - columns_ + in_column) + bias_of(layer_.bias);
   for (int index = 0; index < addend_count_; ++index) {
     value +=
         to_float(dtype, *element(request_.bound.addend(index).values, first_row_ + in_row, column));
   }
   if (!layer_.gate) return activate(layer_.activation, value);
-  float gate = sums[in_column] + bias_of(layer_.gate_bias);
+  float gate = finished_sum(in_row, in_column) + bias_of(layer_.gate_bias);
   if (request_.experts != nullptr) {
     const GateClamp& clamp = request_.experts->operands.clamp;
     apply(clamp, 1 / clamp.alpha, gate, value);
@@ -149,18 +234,19 @@ float Tile::output_at(std::int64_t in_row, int in_column) const {
 }
 
 void Tile::store_output() const {
-  const Outlet own{output_};
+  const Outlet own{.values = output_, .scales = request_.bound.output_scales[layer_index()]};
   const auto linked = request_.bound.outlets(layer_index());
-  for (const Outlet& outlet : linked.empty() ? std::span(&own, 1) : linked) {
-    const int offset = first_column_ - outlet.first_column;
-    const std::int64_t end = smaller(outlet.values.columns - offset, columns_);
-    for (std::int64_t in_row = 0; in_row < work_.rows; ++in_row) {
-      auto* row = static_cast<std::uint16_t*>(outlet.values.data) +
-                  (first_row_ + in_row) * outlet.values.row_stride;
-      for (int in_column = std::max(0, -offset); in_column < end; ++in_column) {
-        row[offset + in_column] =
-            from_float(request_.bound.chain.dtype, output_at(in_row, in_column));
-      }
+  std::array<float, kMaxTileWidth> values{};
+  for (std::int64_t in_row = 0; in_row < work_.rows; ++in_row) {
+    for (int in_column = 0; in_column < columns_; ++in_column)
+      values[in_column] = output_at(in_row, in_column);
+    for (const Outlet& outlet : linked.empty() ? std::span(&own, 1) : linked) {
+      const int offset = first_column_ - outlet.first_column;
+      const int begin = std::max(0, -offset);
+      const std::int64_t end = smaller(outlet.values.columns - offset, columns_);
+      if (begin >= end) continue;
+      store_token_row(std::span(values).subspan(begin, end - begin), request_.bound.chain.dtype,
+                      outlet.values, outlet.scales, first_row_ + in_row, offset + begin);
     }
   }
 }

@@ -28,6 +28,15 @@ class Tile {
  private:
   [[nodiscard]] int layer_index() const { return request_.schedule.first_layer + work_.stage; }
   void find_operands();
+  [[nodiscard]] int token_of(int in_row) const;
+  /// Leaves FP32 rows of that many of K in `inputs_` and `weights_`. Only MXFP8's scales are
+  /// applied.
+  void widen_operands(int first, int depth);
+  /// The FP32 scale of the weights behind one of a row's sums, at `k`.
+  [[nodiscard]] float weight_scale(int in_width, int k) const;
+  [[nodiscard]] bool has_row_scales(int in_width) const;
+  void add_scaled_block(int k_block);
+  [[nodiscard]] float finished_sum(std::int64_t in_row, int in_width) const;
   [[nodiscard]] float* partial(int split) const;
   [[nodiscard]] float output_at(std::int64_t in_row, int in_column) const;
 
@@ -45,6 +54,7 @@ class Tile {
   std::vector<float> sums_;
   std::vector<float> inputs_;
   std::vector<float> weights_;
+  std::vector<float> block_sums_;
 };
 
 }  // namespace tilepipe::cpu

@@ -68,15 +68,15 @@ std::shared_ptr<void> import_memory(int ordinal, const IpcHandle& handle) {
 }
 
 void copy_by_driver(const Copy& copy, CUstream_st* stream) {
-  const auto& [source, target] = copy;
+  const auto& [source, target, element_bytes] = copy;
   if (source.row_stride == target.columns && target.row_stride == target.columns) {
     return require(
-        cudaMemcpyAsync(target.data, source.data, target.rows * target.columns * kElementBytes,
+        cudaMemcpyAsync(target.data, source.data, target.rows * target.columns * element_bytes,
                         cudaMemcpyDefault, stream),
         "copying between GPUs");
   }
-  require(cudaMemcpy2DAsync(target.data, target.row_stride * kElementBytes, source.data,
-                            source.row_stride * kElementBytes, target.columns * kElementBytes,
+  require(cudaMemcpy2DAsync(target.data, target.row_stride * element_bytes, source.data,
+                            source.row_stride * element_bytes, target.columns * element_bytes,
                             target.rows, cudaMemcpyDefault, stream),
           "copying between GPUs");
 }

@@ -8,11 +8,13 @@ constexpr int kThreadRows = 8;
 constexpr std::int64_t kMostBlocks = 1 << 16;
 
 /// Moves squares through shared memory, so that each side is walked along its shorter stride.
+template <typename Element>
 __global__ void copy_kernel(const Copy copy) {
-  __shared__ std::uint16_t square[kSquare][kSquare + 2];
-  const auto& [source, target] = copy;
-  const auto* from = static_cast<const std::uint16_t*>(source.data);
-  auto* to = static_cast<std::uint16_t*>(target.data);
+  __shared__ Element square[kSquare][kSquare + 4 / sizeof(Element)];
+  const ConstMatrix& source = copy.source;
+  const Matrix& target = copy.target;
+  const auto* from = static_cast<const Element*>(source.data);
+  auto* to = static_cast<Element*>(target.data);
   const std::int64_t across = ceil_div(target.columns, kSquare);
   const std::int64_t squares = across * ceil_div(target.rows, kSquare);
 
@@ -32,8 +34,8 @@ __global__ void copy_kernel(const Copy copy) {
       }
       __syncthreads();
     };
-    visit(source, [&](std::uint16_t& cell, std::int64_t at) { cell = from ? from[at] : 0; });
-    visit(target, [&](std::uint16_t& cell, std::int64_t at) { to[at] = cell; });
+    visit(source, [&](Element& cell, std::int64_t at) { cell = from ? from[at] : 0; });
+    visit(target, [&](Element& cell, std::int64_t at) { to[at] = cell; });
   }
 }
 
@@ -50,7 +52,9 @@ __global__ void set_epoch_kernel(const SignalSlot slot, std::uint32_t epoch) {
 cudaError_t launch_copy(const Copy& copy, cudaStream_t stream) {
   const std::int64_t squares =
       ceil_div(copy.target.rows, kSquare) * ceil_div(copy.target.columns, kSquare);
-  copy_kernel<<<smaller(squares, kMostBlocks), dim3(kSquare, kThreadRows), 0, stream>>>(copy);
+  const auto kernel =
+      copy.element_bytes == 1 ? copy_kernel<std::uint8_t> : copy_kernel<std::uint16_t>;
+  kernel<<<smaller(squares, kMostBlocks), dim3(kSquare, kThreadRows), 0, stream>>>(copy);
   return cudaGetLastError();
 }
 

@@ -158,17 +158,8 @@ def test_version_1_stays_readable_and_a_later_one_is_refused():
         loaded.__setstate__(state | {"version": 2})
 
 
-def test_the_gemms_say_that_they_do_not_take_one():
+def test_a_parallel_block_says_that_it_does_not_take_one():
     x = torch.ones(8, 8, dtype=torch.bfloat16)
-    weight, experts = tilepipe.quantize(x, "fp8_row"), tilepipe.quantize(x[None], "fp8_row")
-    ids = torch.zeros(8, 1, dtype=torch.int32)
-    calls = [
-        lambda: tilepipe.mlp(x, x, weight, activation="relu"),
-        lambda: tilepipe.chain(x, [x, weight]),
-        lambda: tilepipe.grouped_gemm([x], [weight]),
-        lambda: tilepipe.moe(x, experts, experts, ids, ids.float(), activation="relu"),
-        lambda: tilepipe.ParallelMlp(weight, x, activation="relu", devices=["cpu"] * 2),
-    ]
-    for call in calls:
-        with pytest.raises(TypeError, match=r"QuantizedTensor.*do not take FP8 weights yet"):
-            call()
+    weight = tilepipe.quantize(x, "fp8_row")
+    with pytest.raises(TypeError, match="up is of type QuantizedTensor"):
+        tilepipe.ParallelMlp(weight, x, activation="relu", devices=["cpu"] * 2)

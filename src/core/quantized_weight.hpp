@@ -1,0 +1,42 @@
+// The memory of a quantised weight, and its 16-bit copy for a route that cannot multiply it.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "core/arena.hpp"
+#include "core/chain.hpp"
+#include "tilepipe/quantize.hpp"
+
+namespace tilepipe {
+
+using Expansions = std::vector<DequantizeArguments>;
+
+inline std::optional<WeightScales> weight_scales(const std::optional<ConstScales>& scales) {
+  return scales ? std::optional(WeightScales{*scales}) : std::nullopt;
+}
+
+inline std::int64_t bytes_per_weight(const std::optional<WeightScales>& scales) {
+  return bytes_per_weight(precision_of(scales));
+}
+
+inline std::int64_t bytes_per_scale(Recipe recipe) {
+  return recipe == Recipe::kMxfp8 ? 1 : sizeof(float);
+}
+
+/// The scales of the stored matrix, down to those of the weight's last row.
+ConstMatrix scale_view(const ConstMatrix& weight, const WeightScales& scales);
+
+/// Views of 16-bit elements that cover a weight and its scales, if it has any.
+std::array<ConstMatrix, 2> memory_of(const ConstMatrix& weight,
+                                     const std::optional<WeightScales>& scales);
+
+/// Takes room for the 16-bit values, and notes the step that writes them.
+ConstMatrices expand(const ConstMatrices& bytes, const ConstScales& scales, DType dtype,
+                     Arena& arena, Expansions& expansions);
+
+/// Makes a dense layer a 16-bit one.
+void expand(Layer& layer, DType dtype, Arena& arena, Expansions& expansions);
+
+}  // namespace tilepipe
