@@ -23,6 +23,7 @@ add_executable(
   selftest_strategies.cpp
   simulate.cpp
   strategy_race.cpp
+  study.cpp
   table.cpp
   trace.cpp
   trace_devices.cpp
@@ -32,6 +33,10 @@ add_executable(
   tune.cpp
 )
 target_link_libraries(tilepipe_cli PRIVATE tilepipe_internal CLI11::CLI11)
+if(TILEPIPE_HAS_CUDA)
+  add_subdirectory(../studies ${PROJECT_BINARY_DIR}/studies)
+  target_link_libraries(tilepipe_cli PRIVATE tilepipe_studies)
+endif()
 # The library does the work, and CLI11 and JSON take long to optimise.
 target_compile_options(tilepipe_cli PRIVATE $<$<CONFIG:Release>:-O1>)
 set_target_properties(tilepipe_cli PROPERTIES OUTPUT_NAME tilepipe

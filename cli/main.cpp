@@ -28,6 +28,7 @@ void add_verbs(CLI::App& app) {
   add_trace(app);
   add_selftest(app);
   add_simulate(app);
+  add_study(app);
 }
 
 int run_command(int argc, char** argv) {

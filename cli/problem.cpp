@@ -12,6 +12,7 @@
 #include "core/experts.hpp"
 #include "cuda/gpu.hpp"
 #include "flag_checks.hpp"
+#include "plan/machine.hpp"
 #include "presets.hpp"
 #include "tilepipe/tilepipe.hpp"
 #include "verbs.hpp"
@@ -44,6 +45,8 @@ Model find_model(const std::string& name) {
       "--model '{}' is neither a folder nor a preset. The presets are {}", name, preset_names()));
 }
 
+}  // namespace
+
 Device parse_device(std::string_view text) {
   if (text == "auto") return default_device();
   if (text == "cpu") return Device::cpu();
@@ -58,8 +61,6 @@ Device parse_device(std::string_view text) {
   }
   return require_gpu(fmt::format("--device {}", text), ordinal);
 }
-
-}  // namespace
 
 void ProblemFlags::add_to(CLI::App& verb, ProblemDefaults defaults) {
   models_ = std::move(defaults.models);
@@ -118,6 +119,9 @@ void ProblemFlags::add_execution_flags(CLI::App& verb) {
       ->capture_default_str();
   verb.add_flag_callback(
       "--no-pipelined", [this] { options_.pipelined = false; }, "Launch once for each GEMM");
+  verb.add_option_function<std::string>(
+      "--machine", [](const std::string& name) { plan_for(load_machine(name, "--machine")); },
+      "Plan for this machine file or shipped machine");
   verb.add_option("--max-sms", options_.max_sms, "The most SMs or CPU threads to occupy")
       ->check(integer_from(1, std::numeric_limits<int>::max()));
   verb.add_option("--timeout-s", options_.timeout_s, "How long a tile waits for its input")

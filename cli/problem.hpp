@@ -72,6 +72,8 @@ class ProblemFlags {
   Options options_;
 };
 
+/// The value of --device.
+Device parse_device(std::string_view text);
 /// Throws, naming the flag that asked for it, unless the GPU exists.
 Device require_gpu(std::string_view flag, int ordinal);
 

@@ -5,7 +5,6 @@
 #include <memory>
 
 #include "checkpoint/file_error.hpp"
-#include "checkpoint/input_file.hpp"
 #include "flag_checks.hpp"
 #include "problem.hpp"
 #include "progress.hpp"
@@ -17,8 +16,6 @@
 
 namespace tilepipe::cli {
 namespace {
-
-constexpr std::uint64_t kLargestMachineFile = 1 << 20;
 
 struct SimulateFlags {
   ProblemFlags problem;
@@ -48,19 +45,6 @@ std::string machine_names() {
   return fmt::format("{}", fmt::join(shipped_machine_names(), ", "));
 }
 
-Machine load_machine(const std::string& name) {
-  if (const std::optional<Machine> shipped = find_shipped_machine(name)) return *shipped;
-  if (!std::filesystem::exists(name)) {
-    throw InvalidArgument(
-        fmt::format("--machine '{}' is neither a file nor one of {}", name, machine_names()));
-  }
-  try {
-    return parse_machine(checkpoint::InputFile(name).read(kLargestMachineFile));
-  } catch (const InvalidArgument& error) {
-    throw checkpoint::FileError(name, error.what());
-  }
-}
-
 /// The block's two layers, repeated. All but the last are activated.
 ChainShape simulated_chain(const checkpoint::BlockShape& block, std::int64_t tokens, int layers) {
   if (block.gated && layers != 2) {
@@ -78,7 +62,7 @@ ChainShape simulated_chain(const checkpoint::BlockShape& block, std::int64_t tok
 }
 
 sim::Scenario scenario_of(const SimulateFlags& flags, const Problem& problem) {
-  const Machine machine = load_machine(flags.machine);
+  const Machine machine = load_machine(flags.machine, "--machine");
   const int in_one_node = machine.links ? std::min(machine.links->gpus, kMaxDevices) : 1;
   // Each as it is measured: partitions by `tilepipe bench`, and nodes in the published work.
   const bool is_sustained =

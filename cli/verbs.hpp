@@ -12,5 +12,6 @@ void add_tune(CLI::App& app);
 void add_trace(CLI::App& app);
 void add_selftest(CLI::App& app);
 void add_simulate(CLI::App& app);
+void add_study(CLI::App& app);
 
 }  // namespace tilepipe::cli

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <functional>
 #include <nlohmann/json.hpp>
 
@@ -14,6 +17,8 @@ namespace tilepipe {
 namespace {
 
 constexpr int kFormatVersion = 1;
+constexpr std::size_t kLargestMachineFile = 1 << 20;
+constexpr const char* kMachineVariable = "TILEPIPE_MACHINE";
 
 constexpr std::array<std::pair<const char*, double Machine::*>, 18> kFigures{{
     {"dram_gb_per_s", &Machine::dram_gb_per_s},
@@ -85,11 +90,33 @@ Interconnect parse_interconnect(const MachineSection& section) {
   return links;
 }
 
+std::optional<Machine> machine_in_variable() {
+  const char* name = std::getenv(kMachineVariable);  // NOLINT(concurrency-mt-unsafe)
+  if (name == nullptr || *name == '\0') return std::nullopt;
+  return load_machine(name, kMachineVariable);
+}
+
+std::optional<Machine>& chosen_machine() {
+  static std::optional<Machine> machine;
+  return machine;
+}
+
+Machine describing(std::string_view gpu_name) {
+  if (chosen_machine()) return *chosen_machine();
+  static const std::optional<Machine> named = machine_in_variable();
+  if (named) return *named;
+  static const Machine h100 = find_shipped_machine("h100").value();
+  static const Machine h200 = find_shipped_machine("h200").value();
+  return gpu_name.find(h200.name) != std::string_view::npos ? h200 : h100;
+}
+
 }  // namespace
 
 Machine parse_machine(std::string_view json_text) {
   using nlohmann::json;
-  const json file = json::parse(json_text, nullptr, /*allow_exceptions=*/false);
+  const json whole = json::parse(json_text, nullptr, /*allow_exceptions=*/false);
+  const json& file =
+      whole.contains("study") && whole.contains("machine") ? whole["machine"] : whole;
   if (!file.is_object()) throw InvalidArgument("a machine file must hold one JSON object");
   const MachineSection top{file, ""};
   top.field("format_version", "1", [](const json& value) { return value == kFormatVersion; });
@@ -105,6 +132,25 @@ Machine parse_machine(std::string_view json_text) {
   return machine;
 }
 
+std::string machine_text(const Machine& machine, const MachineSources& sources,
+                         const std::string& other_source) {
+  nlohmann::json file{{"format_version", kFormatVersion}, {"name", machine.name}};
+  const auto put = [&](nlohmann::json& section, const std::string& prefix, const char* key,
+                       auto figure) {
+    section[key] = figure;
+    const auto source = sources.find(prefix + key);
+    file["sources"][prefix + key] = source == sources.end() ? other_source : source->second;
+  };
+  put(file, "", "sms", machine.sms);
+  for (const auto& [key, member] : kFigures) put(file, "", key, machine.*member);
+  if (const std::optional<Interconnect>& links = machine.links) {
+    put(file["links"], "links.", "gpus", links->gpus);
+    for (const auto& [key, member] : kLinkFigures)
+      put(file["links"], "links.", key, *links.*member);
+  }
+  return file.dump(2) + '\n';
+}
+
 std::vector<std::string_view> shipped_machine_names() {
   std::vector<std::string_view> names(kMachineFiles.size());
   std::ranges::transform(kMachineFiles, names.begin(), &MachineFile::name);
@@ -118,10 +164,29 @@ std::optional<Machine> find_shipped_machine(std::string_view name) {
   return std::nullopt;
 }
 
+Machine load_machine(const std::string& name, std::string_view setting) {
+  if (const std::optional<Machine> shipped = find_shipped_machine(name)) return *shipped;
+  if (std::error_code ignored; !std::filesystem::exists(name, ignored)) {
+    throw InvalidArgument(fmt::format("{} '{}' is neither a file nor one of {}", setting, name,
+                                      fmt::join(shipped_machine_names(), ", ")));
+  }
+  std::string text(kLargestMachineFile, '\0');
+  std::ifstream file(name);
+  text.resize(file.read(text.data(), std::ssize(text)).gcount());
+  try {
+    if (!file.is_open() || file.bad()) throw InvalidArgument("it cannot be read");
+    return parse_machine(text);
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(fmt::format("{} {}: {}", setting, name, error.what()));
+  }
+}
+
+void plan_for(const Machine& machine) {
+  chosen_machine() = machine;
+}
+
 Machine machine_for(std::string_view gpu_name, int sms) {
-  static const Machine h100 = find_shipped_machine("h100").value();
-  static const Machine h200 = find_shipped_machine("h200").value();
-  Machine machine = gpu_name.find(h200.name) != std::string_view::npos ? h200 : h100;
+  Machine machine = describing(gpu_name);
   machine.sms = sms;
   return machine;
 }

@@ -2,6 +2,7 @@
 // descriptions lie in machines/.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -68,14 +69,29 @@ struct Machine {
   std::optional<Interconnect> links = std::nullopt;
 };
 
-/// Parses a machine file. Throws InvalidArgument, which names a wrong or missing field.
+/// Parses a machine file, or the report of the study that measured one. Throws InvalidArgument,
+/// which names a wrong or missing field.
 Machine parse_machine(std::string_view json_text);
+
+/// Where figures come from, by names such as "sms" and "links.gpus".
+using MachineSources = std::map<std::string, std::string>;
+
+/// The text of a machine file. The figures that `sources` lacks are credited to `other_source`.
+std::string machine_text(const Machine& machine, const MachineSources& sources,
+                         const std::string& other_source);
 
 /// The names of the files in machines/, without their ending.
 std::vector<std::string_view> shipped_machine_names();
 std::optional<Machine> find_shipped_machine(std::string_view name);
 
-/// The shipped description that is closest to a GPU of this name, with `sms` SMs to use.
+/// A shipped machine or a file. Throws InvalidArgument, which says that `setting` gave the name.
+Machine load_machine(const std::string& name, std::string_view setting);
+
+/// Makes machine_for() give this machine. Call it before any plan is made, or any thread starts.
+void plan_for(const Machine& machine);
+
+/// What to plan with, for `sms` SMs: the machine from plan_for(), else the one that
+/// $TILEPIPE_MACHINE names, else the shipped one that is closest to a GPU of this name.
 Machine machine_for(std::string_view gpu_name, int sms);
 
 /// The larger of the time to move the fewest bytes and the time to do the arithmetic.

@@ -1,0 +1,172 @@
+// `machine`: measures the rates in a machine file, and tries the file on blocks that it has not
+// seen. The fixed costs in the file come from a fit to many plans, and are kept as they are.
+#include "plan/machine.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <thread>
+
+#include "api/testbed.hpp"
+#include "cuda/gpu.hpp"
+#include "lab.hpp"
+#include "plan/cost_model.hpp"
+#include "plan/planner.hpp"
+#include "probes.hpp"
+
+namespace tilepipe::studies {
+namespace {
+
+/// A block on random data, whose runs are checked.
+class Specimen {
+ public:
+  Specimen(Lab& lab, const ChainShape& shape)
+      : lab_(lab),
+        shape_(shape),
+        timer_(lab.settings.device),
+        block_(lab.settings.device, {.shape = shape}),
+        testbed_(block_, timer_, shape.tokens) {}
+
+  Recording record(const Options& options, const std::optional<Tuned>& forced = std::nullopt) {
+    Recording recording = testbed_.record(options, forced);
+    lab_.check(text("%s at %ld tokens", std::string(name(options.kernel)).c_str(), shape_.tokens),
+               testbed_.error_of(recording), error_limit(shape_));
+    return recording;
+  }
+
+ private:
+  Lab& lab_;
+  ChainShape shape_;
+  Timer timer_;
+  RandomBlock block_;
+  Testbed testbed_;
+};
+
+ChainShape plain_block(std::int64_t tokens, std::int64_t width) {
+  return mlp_shape(tokens, width, width, Activation::kIdentity, /*gated=*/false);
+}
+
+double predicted_us(const Machine& machine, const ChainShape& shape, const Plan& plan) {
+  return predict_us(machine, shape, plan, 0, shape.layer_count);
+}
+
+/// The best of a few short bursts of cuBLASLt, each after a rest.
+double burst_tflops(Lab& lab) {
+  const ChainShape shape = plain_block(4096, 8192);
+  Specimen specimen(lab, shape);
+  const Recording recording = specimen.record({.kernel = Kernel::kCublasLt});
+  double best_us = recording(0);
+  for (int burst = 0; burst < 5; ++burst) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    best_us = std::min(best_us, recording(0));
+  }
+  return tflops(flops(shape), best_us);
+}
+
+/// The library's kernel on one cluster, with the rest of the GPU idle.
+double one_sm_tflops(Lab& lab) {
+  const ChainShape shape = plain_block(256, 4096);
+  Options options = lab.execution().options;
+  options.max_sms = 2;
+  Specimen specimen(lab, shape);
+  return tflops(flops(shape), specimen.record(options)(10e3)) / 2;
+}
+
+/// The value for which the cost model predicts what a large block takes under steady load.
+double sustained_tflops(Lab& lab, Machine machine) {
+  const ChainShape shape = plain_block(4096, 8192);
+  const Plan plan = choose_plan(shape, machine, /*pipelined=*/true);
+  Specimen specimen(lab, shape);
+  const Recording recording = specimen.record(lab.execution().options, plan);
+  recording(700e3);  // The card needs this long to find the clock that its power limit allows.
+  const double measured_us = recording(300e3);
+  double low = machine.peak_tflops / 4;
+  double high = machine.peak_tflops * 2;
+  while (high - low > 0.1) {
+    machine.power_tflops = (low + high) / 2;
+    (predicted_us(machine, shape, plan) > measured_us ? low : high) = machine.power_tflops;
+  }
+  return low;
+}
+
+std::string closest_node(const std::string& gpu_name) {
+  if (gpu_name.find("B200") != std::string::npos) return "b200-nvswitch";
+  return gpu_name.find("H200") != std::string::npos ? "h200-nvswitch" : "h100-nvswitch";
+}
+
+void try_on_blocks(Lab& lab, Machine base, const Machine& measured) {
+  base.sms = measured.sms;
+  Table& table = lab.table(
+      "trial", "Llama 3 8B's block with the plan from each file, as predicted and as timed",
+      {{"tokens"}, {"base_predicted_us", 1}, {"base_us", 1}, {"predicted_us", 1}, {"time_us", 1}});
+  const Options options = lab.execution().options;
+  double base_miss = 0;
+  double miss = 0;
+  double log_ratio = 0;
+  const std::vector<int> counts{16, 128, 256, 777, 4096};
+  for (const int tokens : counts) {
+    const ChainShape shape = mlp_shape(tokens, 4096, 14336, Activation::kSilu, /*gated=*/true);
+    const Plan base_plan = choose_plan(shape, base, /*pipelined=*/true);
+    const Plan plan = choose_plan(shape, measured, /*pipelined=*/true);
+    Specimen specimen(lab, shape);
+    const std::vector<Recording> both{specimen.record(options, base_plan),
+                                      specimen.record(options, plan)};
+    const std::vector<double> times_us = compare(both, {.round_us = 15e3});
+    const double base_predicted_us = predicted_us(base, shape, base_plan);
+    const double new_predicted_us = predicted_us(measured, shape, plan);
+    table.add({tokens, base_predicted_us, times_us[0], new_predicted_us, times_us[1]});
+    base_miss = std::max(base_miss, std::abs(base_predicted_us / times_us[0] - 1));
+    miss = std::max(miss, std::abs(new_predicted_us / times_us[1] - 1));
+    log_ratio += std::log(times_us[1] / times_us[0]) / static_cast<double>(counts.size());
+  }
+  table.say("The new file's predictions are within %.0f%%, and the base's within %.0f%%.",
+            100 * miss, 100 * base_miss);
+  table.say("Its plans take %.3f times as long as the base's, in the geometric mean.",
+            std::exp(log_ratio));
+}
+
+}  // namespace
+
+void study_machine(Lab& lab) {
+  const gpu::Properties& card = gpu::properties(lab.settings.device.gpu);
+  const std::string& wanted = lab.settings.base_machine;
+  const Machine base = load_machine(wanted.empty() ? closest_node(card.name) : wanted, "--base");
+  Machine machine = base;
+  machine.name = card.name;
+  machine.sms = card.sms;
+
+  Table& table = lab.table("figures", "Measured fields, beside those of " + base.name,
+                           {{"field"}, {"measured", 2}, {"base", 2}, {"method"}});
+  table.add({"sms", machine.sms, base.sms, "asked of the driver"});
+  MachineSources sources{{"sms", "measured: asked of the driver"}};
+  const auto set = [&](const char* key, double Machine::*field, double value, const char* method) {
+    machine.*field = std::round(value * 100) / 100;
+    table.add({key, machine.*field, base.*field, method});
+    sources[key] = text("measured: %s", method);
+  };
+  set("dram_gb_per_s", &Machine::dram_gb_per_s, read_gb_per_s(lab, Level::kDram),
+      "all SMs read 16 times what L2 holds");
+  set("l2_gb_per_s", &Machine::l2_gb_per_s, read_gb_per_s(lab, Level::kL2),
+      "all SMs read what L2 holds");
+  set("sm_load_gb_per_s", &Machine::sm_load_gb_per_s,
+      read_gb_per_s(lab, Level::kL2, /*on_one_sm=*/true), "one SM reads from L2");
+  set("peak_tflops", &Machine::peak_tflops, burst_tflops(lab),
+      "the best burst of cuBLASLt in BF16");
+  // The other figures describe the Hopper kernel, which is all that the cost model knows.
+  if (card.is_hopper()) {
+    set("sm_tflops", &Machine::sm_tflops, one_sm_tflops(lab), "the kernel on two SMs");
+    set("power_tflops", &Machine::power_tflops, sustained_tflops(lab, machine),
+        "the cost model, matched to a second of load");
+    try_on_blocks(lab, base, machine);
+  } else {
+    lab.findings.missing.emplace_back(
+        "sm_tflops, power_tflops and the trial on blocks: they need a Hopper GPU");
+  }
+  table.say("Every other field%s is inherited from %s, and `sources` in the file says so.",
+            base.links ? ", and the links between GPUs," : "", base.name.c_str());
+  table.say("Blocks are bound by DRAM below about %.0f tokens, and by arithmetic above.",
+            machine.peak_tflops * 1e3 / machine.dram_gb_per_s);
+  lab.findings.machine_file = machine_text(machine, sources, "inherited from " + base.name);
+}
+
+}  // namespace tilepipe::studies
