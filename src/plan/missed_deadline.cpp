@@ -31,7 +31,8 @@ std::string describe_wait(const MissedDeadline& record) {
   }
   if (record.awaited == MissedDeadline::Awaited::kNorm) {
     return fmt::format(
-        "tile ({}, {}) of layer 0 missed its deadline waiting for the norm of its tokens",
+        "tile ({}, {}) of layer 0 missed its deadline waiting for the norm or the "
+        "quantisation of its tokens",
         record.row_tile, record.column_tile);
   }
   const std::string piece =

@@ -1,5 +1,5 @@
 tilepipe_add_test(plan_test checker_test.cpp core_test.cpp plan_test.cpp planner_test.cpp
-                  parallel_plan_test.cpp quantize_test.cpp ragged_test.cpp random_plans.cpp
-                  scheduler_test.cpp)
+                  parallel_plan_test.cpp quantize_test.cpp quantized_weight_test.cpp ragged_test.cpp
+                  random_plans.cpp scheduler_test.cpp)
 # Enough for the property tests' loops, and much quicker to compile than the default.
 target_compile_options(plan_test PRIVATE -O1)

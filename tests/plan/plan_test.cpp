@@ -119,14 +119,10 @@ struct WorkspaceBytes {
 };
 
 WorkspaceBytes workspace_of(const ChainShape& shape) {
-  Chain chain{.operation = "test", .x = {nullptr, shape.tokens, shape.layers().front().inputs}};
-  for (const LayerShape& layer : shape.layers()) {
-    Layer& operands = chain.layer_storage[chain.layer_count++];
-    operands.weight = {nullptr, layer.outputs, layer.inputs};
-    if (layer.gated) operands.gate = operands.weight;
-  }
+  const Chain chain{};
   Arena arena;
-  const auto partials = reinterpret_cast<std::uintptr_t>(bind_workspace(chain, arena).partials);
+  const auto partials =
+      reinterpret_cast<std::uintptr_t>(bind_workspace(chain, shape, arena).partials);
   return {arena.bytes_needed(), reinterpret_cast<std::uintptr_t>(arena.take(0)) - partials};
 }
 

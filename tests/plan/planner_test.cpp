@@ -44,6 +44,15 @@ TEST(Planner, GivesDistinctSoundPlansForAWholeGpu) {
   }
 }
 
+TEST(Planner, GivesDistinctSoundPlansForLinkedLayers) {
+  for (int seed = 0; seed < 40 && !HasFailure(); ++seed) {
+    Draw draw(2000 + seed);
+    ChainShape shape = random_shape(draw, 1500, 3000);
+    shape.layer_storage[draw.between(0, shape.layer_count - 1)].link = Link::kTiles;
+    check_plans_for(shape, machine_for("H100", 66));
+  }
+}
+
 /// These have too many tasks to visit.
 TEST(Planner, GivesFlawlessPlansForHugeShapes) {
   for (const std::int64_t tokens : {160'001, 1 << 24}) {

@@ -18,12 +18,15 @@ constexpr int kRaggedSeeds = 400;
 
 Plan random_ragged_plan(Draw& draw, const ChainShape& tile) {
   Plan plan{.cluster_size = draw.between(1, 2), .stage_count = tile.layer_count};
+  const bool is_swapped = tile.precision() == Precision::kMxfp8;
+  if (is_swapped) plan.token_width = widest_token_tile(tile);
   for (int index = 0; index < tile.layer_count; ++index) {
     const int step = tile_width_step(tile.layers()[index]);
-    plan.stages[index] = {.tile_width = step * draw.between(1, kMaxTileWidth / step),
-                          .group_rows = plan.cluster_size * draw.one_of({1, 2, 3, 8}),
-                          .pairing = draw.one_of({Pairing::kSharedWeights, Pairing::kSharedTokens}),
-                          .mixes_experts = draw.between(0, 1) == 1};
+    plan.stages[index] = {
+        .tile_width = is_swapped ? step : step * draw.between(1, kMaxTileWidth / step),
+        .group_rows = plan.cluster_size * draw.one_of({1, 2, 3, 8}),
+        .pairing = draw.one_of({Pairing::kSharedWeights, Pairing::kSharedTokens}),
+        .mixes_experts = draw.between(0, 1) == 1};
   }
   return plan;
 }
@@ -31,8 +34,10 @@ Plan random_ragged_plan(Draw& draw, const ChainShape& tile) {
 /// A random shape and routing, sorted on the host into tables of just the promised sizes.
 struct RoutedCase {
   explicit RoutedCase(Draw& draw)
-      : shape{mlp_shape(draw.between(1, draw.one_of({3, 140, 500})), draw.between(1, 700),
-                        draw.between(1, 500), Activation::kSilu, draw.one_in(2)),
+      : shape{with_precision(
+                  mlp_shape(draw.between(1, draw.one_of({3, 140, 500})), draw.between(1, 700),
+                            draw.between(1, 500), Activation::kSilu, draw.one_in(2)),
+                  random_precision(draw)),
               draw.one_of({1, 3, 8, 64}), draw.one_of({1, 2, 3, 9})},
         plan(draw.one_in(4) ? choose_plan(shape, draw.one_of({1, 16, 132}))
                             : random_ragged_plan(draw, tile_shape(shape))),

@@ -19,11 +19,11 @@ int random_size(Draw& draw, int most) {
 
 StagePlan random_stage(Draw& draw, const Plan& plan, const LayerShape& layer) {
   const int step = tile_width_step(layer);
-  const int k_blocks = ceil_div(static_cast<int>(layer.inputs), kBlockK);
+  const auto blocks = static_cast<int>(k_blocks(layer));
   StagePlan stage;
   stage.tile_width = plan.is_swapped() ? kTileRows : step * draw.between(1, kMaxTileWidth / step);
-  stage.splits = draw.one_in(2) ? 1 : draw.between(1, std::min(k_blocks, kMaxSplits));
-  stage.finisher_lead = draw.one_in(2) ? 0 : draw.between(0, k_blocks - stage.splits);
+  stage.splits = draw.one_in(2) ? 1 : draw.between(1, std::min(blocks, kMaxSplits));
+  stage.finisher_lead = draw.one_in(2) ? 0 : draw.between(0, blocks - stage.splits);
   stage.slot_depth = draw.one_of({1, 2, 4, 8});
   stage.group_rows = std::min(plan.cluster_size, 2) * draw.one_of({1, 2, 3, 5, 16});
   stage.pairing = draw.one_of({Pairing::kSharedWeights, Pairing::kSharedTokens});
@@ -34,6 +34,10 @@ StagePlan random_stage(Draw& draw, const Plan& plan, const LayerShape& layer) {
 }
 
 }  // namespace
+
+Precision random_precision(Draw& draw) {
+  return draw.one_of({Precision::k16Bit, Precision::k16Bit, Precision::kFp8, Precision::kMxfp8});
+}
 
 ChainShape random_shape(Draw& draw, int most_tokens, int widest) {
   ChainShape shape{.tokens = random_size(draw, most_tokens),
@@ -50,14 +54,14 @@ ChainShape random_shape(Draw& draw, int most_tokens, int widest) {
                                   .scattered_gate = gated && draw.one_in(4)};
     inputs = outputs;
   }
-  return shape;
+  return with_precision(shape, random_precision(draw));
 }
 
 Plan random_plan(Draw& draw, const ChainShape& shape) {
   Plan plan{.cluster_size = draw.one_of({1, 2, 2})};
-  if (std::ranges::all_of(shape.layers(), can_swap) && draw.one_in(2)) {
-    const auto widest = static_cast<int>(smaller(shape.tokens, kMaxTileWidth));
-    plan.token_width = round_up(draw.between(1, widest), kTokenWidthStep);
+  if (shape.precision() == Precision::kMxfp8 ||
+      (std::ranges::all_of(shape.layers(), can_swap) && draw.one_in(2))) {
+    plan.token_width = round_up(draw.between(1, widest_token_tile(shape)), kTokenWidthStep);
   }
   // Each stage is drawn again until the chain up to it has no flaw.
   ChainShape start = shape;
@@ -71,7 +75,8 @@ Plan random_plan(Draw& draw, const ChainShape& shape) {
 }
 
 std::string describe_case(const ChainShape& shape, const Plan& plan) {
-  std::string text = fmt::format("{} tokens, {}", shape.tokens, shape.layers().front().inputs);
+  std::string text = fmt::format("precision {}, {} tokens, {}", static_cast<int>(shape.precision()),
+                                 shape.tokens, shape.layers().front().inputs);
   for (const LayerShape& layer : shape.layers()) {
     text += fmt::format(" -> {}{}{}", layer.outputs, layer.gated ? " gated" : "",
                         layer.transposed ? " transposed" : "");

@@ -28,7 +28,9 @@ class Draw {
   std::mt19937 engine_;
 };
 
-/// One to eight layers. Sizes are often at or beside a multiple of a tile's.
+Precision random_precision(Draw& draw);
+
+/// One to eight layers, in any precision. Sizes are often at or beside a multiple of a tile's.
 ChainShape random_shape(Draw& draw, int most_tokens, int widest);
 
 /// Any plan in which find_flaw() finds nothing.
