@@ -13,11 +13,15 @@ VENV ?= .venv
 CMAKE_FLAGS ?=
 # More for pytest, such as -k cuda.
 PYTEST_FLAGS ?=
+# pip, or uv, which is quicker but reads none of pip's settings and shares no installed torch.
+INSTALLER ?= pip
 
 wants = $(filter $(1),$(MAKECMDGOALS))
 PYTHON := $(abspath $(VENV))/bin/python
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DTILEPIPE_LINK_FMT=ON -DTILEPIPE_UNITY_BUILD=ON \
   $(CMAKE_FLAGS)
+install_with_pip = $(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile
+install_with_uv = $(install_with_pip) uv && $(PYTHON) -m uv pip install --quiet
 JOBS := $(shell nproc)
 # What the tests do not wait for takes the cores only while they would be idle.
 IN_IDLE_TIME := nice -n 19
@@ -25,6 +29,9 @@ IN_IDLE_TIME := nice -n 19
 # Many tests start a Python of their own, which takes seconds to import torch from source.
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX := $(abspath $(BUILD))/pycache
+
+# Compilers and linters walk large heaps, which huge pages make about a tenth quicker.
+compile lint-cpp lint-python: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 
 # Downloads, the build, tests and linters overlap. Steps that fill all cores share them out alone.
 ifeq ($(call wants,demo clean),)
@@ -54,7 +61,7 @@ environment:
 	@scripts/make_venv.sh $(VENV)
 
 python-packages: environment
-	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile \
+	$(install_with_$(INSTALLER)) \
 	  $(if $(call wants,test% models),-r scripts/requirements-test.txt) \
 	  $(if $(call wants,lint%),-r scripts/requirements-lint.txt)
 
@@ -63,7 +70,7 @@ models: python-packages
 
 configure: environment
 	$(CONFIGURE) -DTILEPIPE_BUILD_TESTS=ON -DTILEPIPE_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) \
-	  $(if $(call wants,lint%),-DTILEPIPE_WERROR=ON)
+	  -DTILEPIPE_PRECOMPILE_HEADERS=ON $(if $(call wants,lint%),-DTILEPIPE_WERROR=ON)
 
 compile: configure
 	cmake --build $(BUILD)
@@ -75,7 +82,7 @@ test-cpp: compile
 test-python: test-cpp models
 	PYTHONPATH=$(abspath $(BUILD))/python $(PYTHON) -m pytest -q $(PYTEST_FLAGS)
 
-lint-cpp: configure
+lint-cpp: configure python-packages
 	$(IN_IDLE_TIME) $(PYTHON) scripts/lint_cpp.py $(BUILD)
 
 lint-python: python-packages

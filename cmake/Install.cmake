@@ -18,5 +18,6 @@ if(TILEPIPE_BUILD_TESTS)
     COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
             -DCXX=${CMAKE_CXX_COMPILER} -DGENERATOR=${CMAKE_GENERATOR} -P
             ${PROJECT_SOURCE_DIR}/tests/install/install_test.cmake)
-  set_tests_properties(Install.TheExampleBuildsAndRuns PROPERTIES TIMEOUT 300)
+  # It takes longest, so it starts first.
+  set_tests_properties(Install.TheExampleBuildsAndRuns PROPERTIES TIMEOUT 300 COST 100)
 endif()

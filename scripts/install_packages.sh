@@ -35,7 +35,6 @@ find_missing_for_test() {
 find_missing_for_lint() {
   need_command git git
   need_command clang-format clang-format
-  need_command clang-tidy clang-tidy
 }
 
 for group in "$@"; do "find_missing_for_$group"; done

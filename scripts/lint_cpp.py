@@ -1,6 +1,10 @@
 """Runs clang-format on all C++ and CUDA code, and clang-tidy on the C++ of one build.
 
-clang-tidy cannot parse CUDA 13, so nvcc's own warnings cover the .cu and .cuh files.
+    python scripts/lint_cpp.py BUILD [PATH...]
+
+With paths, clang-tidy checks only the targets that have a source among or under them. It is the
+one installed beside this Python, whose checks skip system headers and so take half the time.
+nvcc's own warnings cover the .cu and .cuh files.
 """
 
 import json
@@ -10,12 +14,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+CLANG_TIDY = Path(sysconfig.get_path("scripts")) / "clang-tidy"
 
 
 def sources(*patterns: str) -> list[Path]:
@@ -44,7 +50,8 @@ class Unit:
         self.file.write_text("".join(part.read_text() for part in self.parts))
 
     def command(self) -> dict[str, Any]:
-        words = shlex.split(self.entry["command"])
+        # Without the compiler's precompiled header, a missing #include shows.
+        words = shlex.split(re.sub(r" -include \S*cmake_pch\.hxx", "", self.entry["command"]))
         words[words.index(self.entry["file"])] = str(self.file)
         words += dict.fromkeys(f"-iquote{part.parent}" for part in self.parts)
         # clang does not know all of GCC's options.
@@ -75,16 +82,20 @@ def units_of(build: Path, folder: Path) -> list[Unit]:
     return units
 
 
-def is_tidy(build: Path) -> bool:
+def is_tidy(build: Path, paths: list[Path]) -> bool:
     folder = build.resolve() / "tidy"
     folder.mkdir(exist_ok=True)
     shutil.copy(ROOT / ".clang-tidy", folder)
-    units = units_of(build, folder)
+    units = [
+        unit
+        for unit in units_of(build, folder)
+        if any(part.is_relative_to(path) for part in unit.parts for path in paths)
+    ]
     (folder / "compile_commands.json").write_text(json.dumps([unit.command() for unit in units]))
 
     def check(unit: Unit) -> bool:
         unit.write()
-        command = ["clang-tidy", "--quiet", "-p", str(folder), str(unit.file)]
+        command = [str(CLANG_TIDY), "--quiet", "-p", str(folder), str(unit.file)]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode != 0:
             print(unit.with_source_locations(result.stdout + result.stderr), flush=True)
@@ -97,4 +108,5 @@ def is_tidy(build: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if all([is_formatted(), is_tidy(Path(sys.argv[1]))]) else 1)
+    wanted = [Path(path).resolve() for path in sys.argv[2:]] or [ROOT]
+    sys.exit(0 if all([is_formatted(), is_tidy(Path(sys.argv[1]), wanted)]) else 1)

@@ -1,5 +1,6 @@
 """Fixtures that run one suite on both back ends. Every GPU test has "cuda" in its id."""
 
+import gc
 import os
 import zlib
 from pathlib import Path
@@ -13,6 +14,17 @@ from cuda_helpers import CudaHelpers
 
 # torch's idle threads spin, which takes the cores from the CPU back end.
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and test items last to the end, so the garbage collector need never walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(params=["cpu", "cuda"])

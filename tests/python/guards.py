@@ -41,6 +41,12 @@ def placed(values, layout="dense"):
 def assert_guards_intact(view):
     """Only the view's own elements may have changed."""
     storage = torch.empty(0, dtype=torch.uint8, device=view.device).set_(view.untyped_storage())
+    if view.is_contiguous():
+        # A workspace is far larger than its guards, so only they are read.
+        first = view.storage_offset() * view.itemsize
+        guards = torch.cat([storage[:first], storage[first + view.nbytes :]])
+        if torch.equal(guards, torch.full_like(guards, POISON)):
+            return
     words, poison = (storage, POISON) if view.itemsize == 1 else (storage.view(torch.int16), -1)
     changed = words != poison
     changed.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(False)
