@@ -24,6 +24,7 @@ NB_MODULE(_core, module) {
   module.attr("version") = TILEPIPE_VERSION;
   tilepipe::python::bind_operations(module);
   tilepipe::python::bind_experts(module);
+  tilepipe::python::bind_gradient(module);
   tilepipe::python::bind_quantize(module);
   tilepipe::python::bind_tune(module);
   tilepipe::python::bind_testing(module);

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilepipe import _autograd, _core, _fakes
+from tilepipe import _autograd, _core, _fakes, _mlp_gradient
 from tilepipe._options import OPERATOR_ARGUMENTS, Options, lower_options, operator_keywords
 from tilepipe._registry import define, join_weight
 
@@ -184,5 +184,6 @@ _define_with_out("mlp", _MLP_ARGUMENTS, _run_mlp, _fakes.mlp)
 _define_with_out("chain", _CHAIN_ARGUMENTS, _run_chain, _fakes.chain)
 _define_with_out("moe", _MOE_ARGUMENTS, _run_moe, _fakes.moe)
 _define("grouped_gemm", _GROUPED_ARGUMENTS, "Tensor[]", _run_grouped_gemm, _fakes.grouped_gemm)
-for _name in ("mlp", "chain", "moe", "grouped_gemm"):
+_mlp_gradient.register()
+for _name in ("chain", "moe", "grouped_gemm"):
     _autograd.register_no_gradient(_name, _autograd.no_backward_message(_name))

@@ -35,7 +35,10 @@ def mlp(
     n is `x`, or with a `norm_weight`, its RMSNorm.
 
     All tensors are BF16, or all FP16, and lie on one device, with any strides. On a GPU the call
-    is queued on the current stream; on the CPU it returns when done. It has no backward pass.
+    is queued on the current stream; on the CPU it returns when done.
+
+    It works under torch.compile and autocast. Its backward pass rebuilds the hidden activations
+    rather than keeping them.
 
     Args:
         x: [..., hidden].
@@ -93,8 +96,9 @@ def mlp(
             out,
             lower_options("mlp", options),
         )
-        result = call.run()
-        return forbid_backward(result, call) if call.needs_gradient else result
+        if not call.needs_gradient:
+            return call.run()
+        del call  # It holds a result, and the operator makes its own.
 
     weights, scales, recipes = split_weights([up, down, gate])
     extras = (up_bias, gate_bias, down_bias, residual, norm_weight)
@@ -112,7 +116,7 @@ def chain(
 ) -> Tensor:
     """Applies 1 to 8 weights, each [out, in], to `x` in turn, with the activation between them.
 
-    Everything else is as for `mlp`.
+    It has no backward pass. Everything else is as for `mlp`.
     """
     traced = is_traced(x)
     if (traced or _autocast.is_any_enabled()) and (dtype := _autocast.target_dtype(x, out)):

@@ -29,6 +29,24 @@ struct Position {
   int count;  ///< Fewer than kChunkElements at the end of an odd row.
 };
 
+/// One thread for each chunk of `matrix`. The last block's spare ones get a row past its end.
+__device__ __forceinline__ Position own_position(const Matrix& matrix, std::int64_t row_chunks) {
+  const std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const std::int64_t row = index / row_chunks;
+  const std::int64_t column = (index - row * row_chunks) * kChunkElements;
+  return {row, column, static_cast<int>(smaller(matrix.columns - column, kChunkElements))};
+}
+
+template <typename Kernel, typename Operands>
+cudaError_t launch_over(const Matrix& matrix, Kernel kernel, const Operands& operands,
+                        cudaStream_t stream) {
+  const std::int64_t row_chunks = ceil_div(matrix.columns, kChunkElements);
+  const auto blocks = static_cast<unsigned>(ceil_div(matrix.rows * row_chunks, kThreads));
+  const cudaLaunchConfig_t launch{
+      .gridDim = dim3(blocks), .blockDim = dim3(kThreads), .stream = stream};
+  return cudaLaunchKernelEx(&launch, kernel, operands, row_chunks);
+}
+
 __device__ __forceinline__ bool is_one_access(const void* first, const Position& at) {
   return at.count == kChunkElements && reinterpret_cast<std::uintptr_t>(first) % sizeof(Chunk) == 0;
 }
@@ -71,12 +89,8 @@ __device__ __forceinline__ void store(const Matrix& matrix, const Position& at,
 
 template <DType kDType, Activation kActivation>
 __global__ void __launch_bounds__(kThreads) pointwise(Pointwise operands, std::int64_t row_chunks) {
-  const std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const std::int64_t row = index / row_chunks;
-  if (row >= operands.out.rows) return;
-  const std::int64_t column = (index - row * row_chunks) * kChunkElements;
-  const Position at{row, column,
-                    static_cast<int>(smaller(operands.out.columns - column, kChunkElements))};
+  const Position at = own_position(operands.out, row_chunks);
+  if (at.row >= operands.out.rows) return;
 
   const Chunk value = load(operands.value, at);
   const Chunk gate = load(operands.gate, at);
@@ -107,6 +121,34 @@ auto kernel_for(Activation activation) {
   return pointwise<kDType, Activation::kIdentity>;
 }
 
+/// It moves up to 12 bytes for each element, which hides the run-time choice of activation.
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads)
+    activation_gradient(ActivationGradient step, std::int64_t row_chunks) {
+  const Position at = own_position(step.up, row_chunks);
+  if (at.row >= step.up.rows) return;
+
+  const Chunk up = load(step.up, at);
+  const Chunk gate = load(step.gate, at);
+  const Chunk hidden = load(step.hidden, at);
+  const bool gated = step.gate.data != nullptr;
+  Chunk new_up;
+  Chunk new_gate;
+  Chunk new_hidden;
+#pragma unroll
+  for (int i = 0; i < kChunkElements; ++i) {
+    const GradientElement given{widen(kDType, up.get(i)), widen(kDType, gate.get(i)),
+                                widen(kDType, hidden.get(i))};
+    const GradientElement result = step_back(step.activation, gated, given);
+    new_up.set(i, narrow(kDType, result.up));
+    new_gate.set(i, narrow(kDType, result.gate));
+    new_hidden.set(i, narrow(kDType, result.hidden));
+  }
+  store(step.up, at, new_up);
+  if (gated) store(step.gate, at, new_gate);
+  if (step.wants_hidden) store(step.hidden, at, new_hidden);
+}
+
 template <DType kDType>
 __global__ __launch_bounds__(kNormWarps *
                              32) void norm_kernel(const __grid_constant__ RowNorm norm) {
@@ -125,13 +167,15 @@ cudaError_t launch_norm(DType dtype, const RowNorm& norm, cudaStream_t stream) {
 
 cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
                              cudaStream_t stream) {
-  const std::int64_t row_chunks = ceil_div(operands.out.columns, kChunkElements);
-  const auto blocks = static_cast<unsigned>(ceil_div(operands.out.rows * row_chunks, kThreads));
-  const cudaLaunchConfig_t launch{
-      .gridDim = dim3(blocks), .blockDim = dim3(kThreads), .stream = stream};
   const auto kernel = dtype == DType::kBFloat16 ? kernel_for<DType::kBFloat16>(activation)
                                                 : kernel_for<DType::kFloat16>(activation);
-  return cudaLaunchKernelEx(&launch, kernel, operands, row_chunks);
+  return launch_over(operands.out, kernel, operands, stream);
+}
+
+cudaError_t launch_activation_gradient(const ActivationGradient& step, cudaStream_t stream) {
+  const auto kernel = step.dtype == DType::kBFloat16 ? activation_gradient<DType::kBFloat16>
+                                                     : activation_gradient<DType::kFloat16>;
+  return launch_over(step.up, kernel, step, stream);
 }
 
 }  // namespace tilepipe::kernels

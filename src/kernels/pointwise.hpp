@@ -1,8 +1,10 @@
-// The passes around cuBLASLt's products: the norm, and biases, activation and gating in one kernel.
+// The passes around cuBLASLt's products: the norm; biases, activation and gating in one kernel; and
+// the derivative of the last two.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
+#include "core/activation_gradient.hpp"
 #include "core/staging.hpp"
 
 namespace tilepipe::kernels {
@@ -19,6 +21,8 @@ struct Pointwise {
 
 cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
                              cudaStream_t stream);
+
+cudaError_t launch_activation_gradient(const ActivationGradient& step, cudaStream_t stream);
 
 cudaError_t launch_norm(DType dtype, const RowNorm& norm, cudaStream_t stream);
 

@@ -1,11 +1,14 @@
-"""There is no backward pass, and autograd is never left to believe otherwise."""
+"""Where there is no derivative, autograd is never left to believe otherwise."""
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
-from blocks import EXTRAS, assert_close, call, random_chain, random_mlp, reference
+import tilepipe
+from blocks import assert_close, call, random_chain, random_mlp, reference
+from operators import OperatorCalls, compiled, each_operation, expected_of, random_block, run
 
-NO_BACKWARD = r"tilepipe\.(mlp|chain) has no backward pass"
+NO_BACKWARD = r"tilepipe\.(chain|moe|grouped_gemm) has no backward pass"
 
 
 def as_parameters(block, names):
@@ -26,14 +29,55 @@ def test_constants_give_a_constant(device):
     assert not call(random_mlp(device, 6)).requires_grad
 
 
-@pytest.mark.parametrize("name", ["x", "up", "down", *EXTRAS])
-def test_backward_raises(device, name):
-    block = as_parameters(random_mlp(device, 6, extras=EXTRAS), [name])
-    result = call(block)
-    assert_close(result, reference(block))
+@pytest.mark.parametrize(
+    ("operation", "name", "writes_out"),
+    [("chain", "x", False), ("chain", "x", True), ("moe", "expert_weights", False)],
+)
+def test_a_compiled_call_runs_and_only_its_backward_pass_raises(device, operation, name, writes_out):
+    block = as_parameters(random_block(operation, device, 6), [name])
+
+    def function(block):
+        return run(operation, block, out=torch.empty_like(block["x"]) if writes_out else None)
+
+    result = compiled(function, device)(block)
+    assert_close(result, expected_of(block))
     # With a path around the call, backward() would succeed if the result were a constant.
     with pytest.raises(RuntimeError, match=NO_BACKWARD):
         (result.sum() + block[name].sum()).backward()
+
+
+def test_backward_raises_through_compiled_groups(device):
+    block = random_chain(device, 6, [64, 64, 64])
+    weights = [block["weights"][0], torch.nn.Parameter(block["weights"][1])]
+    results = compiled(tilepipe.grouped_gemm, device)([block["x"]] * 2, weights)
+    with pytest.raises(RuntimeError, match=NO_BACKWARD):
+        results[1].sum().backward()
+
+
+def test_an_out_operator_refuses_what_requires_grad():
+    block = random_mlp("cpu", 6)
+    with OperatorCalls() as recorded:
+        call(block, out=torch.empty_like(block["x"]))
+    ((operator, (x, *rest), _),) = recorded.calls
+    with pytest.raises(RuntimeError, match="no backward pass, but an argument requires grad"):
+        operator(torch.nn.Parameter(x), *rest)
+
+
+def test_a_second_derivative_raises(device):
+    block = as_parameters(random_mlp(device, 6), ["x", "up"])
+    (gradient,) = torch.autograd.grad(call(block).sum(), block["x"], create_graph=True)
+    with pytest.raises(RuntimeError, match=r"tilepipe\.mlp has no second derivative"):
+        (gradient.sum() + block["up"].sum()).backward()
+
+
+@each_operation
+def test_a_tangent_is_refused(operation):
+    block = random_block(operation, "cpu", 6)
+    with forward_ad.dual_level():
+        assert_close(run(operation, block), expected_of(block))
+        block["x"] = forward_ad.make_dual(block["x"].clone(), torch.ones_like(block["x"]))
+        with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+            run(operation, block)
 
 
 def test_backward_raises_through_a_chain(device):
@@ -45,7 +89,7 @@ def test_backward_raises_through_a_chain(device):
 
 @pytest.mark.parametrize("part", [slice(None), slice(1, 3)], ids=["viewable", "copied_back"])
 def test_backward_raises_through_the_tensor_that_out_views(device, part):
-    block = as_parameters(random_mlp(device, 8), ["up"])
+    block = as_parameters(random_chain(device, 8, [128, 64, 128]), ["x"])
     block["x"] = block["x"].view(2, 4, -1)[:, part]
     whole = block["x"].new_zeros(2, 4, 128)
     assert_close(call(block, out=whole[:, part]), reference(block))
@@ -54,7 +98,7 @@ def test_backward_raises_through_the_tensor_that_out_views(device, part):
 
 
 def test_overwriting_a_tensor_replaces_its_history(device):
-    block = random_mlp(device, 6)
+    block = random_chain(device, 6, [64, 64])
     state = torch.nn.Parameter(block["x"]) * 2
     call(block | {"x": state}, out=state)
     with pytest.raises(RuntimeError, match=NO_BACKWARD):
