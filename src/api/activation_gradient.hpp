@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/activation_gradient.hpp"
-#include "tilepipe/options.hpp"
+#include "tilepipe/operations.hpp"
 
 namespace tilepipe {
 
