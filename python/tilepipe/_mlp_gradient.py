@@ -55,7 +55,9 @@ def _run(output_gradient: Tensor, *arguments: Any) -> list[Tensor]:
 
 
 def _fake(output_gradient: Tensor, *arguments: Any) -> list[Tensor]:
-    return [output_gradient.new_empty(arguments[_SAVED.index(name)].shape) for name in arguments[-1]]
+    return [
+        output_gradient.new_empty(arguments[_SAVED.index(name)].shape) for name in arguments[-1]
+    ]
 
 
 def _keep(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Any, output: Tensor) -> None:
@@ -65,9 +67,13 @@ def _keep(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Any, output: Ten
 
 def _backward(context: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
     saved = context.saved_tensors
-    needed = [name for name, needs in zip(_FORWARD, context.needs_input_grad, strict=False) if needs]
+    needed = [
+        name for name, needs in zip(_FORWARD, context.needs_input_grad, strict=False) if needs
+    ]
     for name in _WEIGHTS:
-        if saved[_SAVED.index(f"{name}_scales")] is not None and {name, f"{name}_scales"} & {*needed}:
+        if saved[_SAVED.index(f"{name}_scales")] is not None and {name, f"{name}_scales"} & {
+            *needed
+        }:
             raise RuntimeError(f"tilepipe.mlp: {name} is quantised, so it has no gradient")
     gradients = {}
     if wanted := [name for name in needed if name in _SAVED]:

@@ -131,7 +131,7 @@ class _Backward:
 def block_gradients(
     output_gradient: Tensor, tensors: dict[str, Tensor], activation: str, wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    """`tensors` holds x as [tokens, hidden], and what the block has of the first layers and down."""
+    """`tensors` holds x as [tokens, hidden], the weights, and the biases ahead of the gating."""
     chunks = choose_chunks(len(tensors["x"]), tensors, wanted)
     backward = _Backward(tensors, activation, wanted, chunks)
     for tokens in chunks.tokens:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tilepipe._quantized_tensor import QuantizedTensor
-from tilepipe._recipes import FORMATS
 
 LIBRARY: Any = torch.library.Library("tilepipe", "DEF")  # type: ignore[no-untyped-call, unused-ignore]
 
@@ -19,9 +18,9 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
 
 
 def split_weights(weights: Iterable[Any]) -> tuple[list[Any], list[Tensor | None], list[str]]:
-    """The weights' data, their scales and their recipes."""
+    """The weights' data, their scales and their recipes. A quantised weight is a constant."""
     parts = [
-        (each.data, each.scales, each.recipe)
+        (each.data.detach(), each.scales.detach(), each.recipe)
         if isinstance(each, QuantizedTensor)
         else (each, None, "")
         for each in weights
@@ -30,13 +29,4 @@ def split_weights(weights: Iterable[Any]) -> tuple[list[Any], list[Tensor | None
 
 
 def join_weight(data: Any, scales: Tensor | None, recipe: Any) -> Any:
-    if scales is None:
-        return data
-    # The extension checks the sizes, but takes the types on trust from a QuantizedTensor.
-    scale_dtype = torch.uint8 if recipe == "mxfp8" else torch.float32
-    if data is None or data.dtype not in FORMATS.values() or scales.dtype != scale_dtype:
-        raise TypeError(
-            f"tilepipe: a weight of {getattr(data, 'dtype', None)} has scales of {scales.dtype}, "
-            f"but the recipe {recipe!r} takes FP8 data and scales of {scale_dtype}"
-        )
-    return QuantizedTensor._unchecked(data, scales, recipe)
+    return data if scales is None else QuantizedTensor._unchecked(data, scales, recipe)

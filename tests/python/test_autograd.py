@@ -33,7 +33,9 @@ def test_constants_give_a_constant(device):
     ("operation", "name", "writes_out"),
     [("chain", "x", False), ("chain", "x", True), ("moe", "expert_weights", False)],
 )
-def test_a_compiled_call_runs_and_only_its_backward_pass_raises(device, operation, name, writes_out):
+def test_a_compiled_call_runs_and_only_its_backward_pass_raises(
+    device, operation, name, writes_out
+):
     block = as_parameters(random_block(operation, device, 6), [name])
 
     def function(block):

@@ -7,6 +7,7 @@ import torch
 
 import tilepipe
 from blocks import ACTIVATIONS, DTYPES, EXTRAS, assert_same_bits, bits, random_mlp, random_values
+from fp8_blocks import RECIPES, quantized
 from gradients import assert_gradients_right, reference_gradients, relative_error, trainable
 from guards import assert_guards_intact, placed
 from operators import OperatorCalls, compiled, map_tensors, random_block, with_tokens
@@ -115,6 +116,20 @@ def test_views_and_shared_tensors(device):
 
     expected = gradients(plain, [each.double() for each in leaves])
     assert max(map(relative_error, gradients(ours, leaves), expected)) < 8e-3
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "frozen", [("up", "gate", "down"), ("up", "gate"), ("down",)], ids="+".join
+)
+def test_quantised_weights_are_frozen(device, recipe, frozen):
+    block = quantized(random_mlp(device, 40, 160, 288, extras=EXTRAS), recipe, names=frozen)
+    assert_gradients_right(trainable(block))
+
+
+def test_quantised_weights_are_frozen_under_compile(device):
+    block = quantized(random_mlp(device, 40, 128, 256), "fp8_block")
+    assert_gradients_right(trainable(block), compiled(tilepipe.mlp, device))
 
 
 @pytest.mark.parametrize("sizes", [(0, 16, 24), (5, 16, 0), (1, 1, 1)], ids=str)

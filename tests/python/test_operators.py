@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilepipe
 from blocks import assert_close, assert_same_bits, random_mlp, random_values, random_weight
+from fp8_blocks import quantized
 from operators import (
     PER_TOKEN,
     OperatorCalls,
@@ -73,6 +74,15 @@ def test_a_compiled_call_writes_out_in_inference_mode(device, operation):
         expected = expected_of(block)
         assert function(block) is block["x"]
     assert_close(block["x"], expected)
+
+
+@pytest.mark.parametrize(
+    ("operation", "recipe"), [("mlp", "fp8_block"), ("chain", "mxfp8"), ("moe", "fp8_row")]
+)
+def test_quantised_weights_compile(device, operation, recipe):
+    block = quantized(random_block(operation, device, 6), recipe)
+    function = compiled(lambda block: run(operation, block), device)
+    assert_same_bits(function(block), run(operation, block))
 
 
 def test_compiled_groups(device):
