@@ -20,6 +20,14 @@ namespace {
 
 using kernels::ChainVariant;
 
+const void* hopper_kernel(Precision precision, DType dtype, ChainVariant variant) {
+  if (precision == Precision::kFp8) return kernels::fp8_chain_kernel(variant);
+  if (precision == Precision::kMxfp8) return kernels::mxfp8_chain_kernel(variant);
+  if (variant >= ChainVariant::kExperts) return kernels::ragged_chain_kernel(dtype, variant);
+  return dtype == DType::kBFloat16 ? kernels::bf16_chain_kernel(variant)
+                                   : kernels::fp16_chain_kernel(variant);
+}
+
 /// What the code that a GPU runs for the portable kernel can do. That may be less than the GPU can,
 /// if the driver compiled it from older PTX.
 struct PortableKernel {
@@ -50,12 +58,10 @@ class GpuState {
   [[nodiscard]] MissedDeadline* used_record() const { return record_; }
 
   /// Loads the kernel on its first use. The GPU must be current.
-  const void* kernel(DType dtype, ChainVariant variant) {
-    const void* function = variant >= ChainVariant::kExperts
-                               ? kernels::ragged_chain_kernel(dtype, variant)
-                           : dtype == DType::kBFloat16 ? kernels::bf16_chain_kernel(variant)
-                                                       : kernels::fp16_chain_kernel(variant);
-    std::call_once(is_loaded_[static_cast<int>(dtype)][static_cast<int>(variant)], [&] {
+  const void* kernel(Precision precision, DType dtype, ChainVariant variant) {
+    const void* function = hopper_kernel(precision, dtype, variant);
+    auto& flags = is_loaded_[static_cast<int>(precision)][static_cast<int>(dtype)];
+    std::call_once(flags[static_cast<int>(variant)], [&] {
       const RelaxedCapture relaxed;
       require(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                    kernels::kChainSharedBytes),
@@ -85,7 +91,7 @@ class GpuState {
   PortableKernel portable_;
   std::once_flag has_record_;
   std::atomic<MissedDeadline*> record_ = nullptr;
-  std::array<std::array<std::once_flag, kernels::kChainVariants>, 2> is_loaded_;
+  std::array<std::array<std::array<std::once_flag, kernels::kChainVariants>, 2>, 3> is_loaded_;
 };
 
 GpuState& state_of(int ordinal) {
@@ -174,7 +180,8 @@ template <typename Operands>
 void launch_with(const LaunchRequest& request) {
   const int cluster_size = request.schedule.cluster_size;
   GpuState& state = state_of(request.execution.device.gpu);
-  const void* kernel = state.kernel(request.bound.chain.dtype, variant_for(request));
+  const void* kernel =
+      state.kernel(request.schedule.precision, request.bound.chain.dtype, variant_for(request));
 
   kernels::ChainParameters parameters{};
   parameters.rules = ticket_rules(request, cluster_size);
@@ -185,6 +192,12 @@ void launch_with(const LaunchRequest& request) {
   launch_grid(request, parameters.rules,
               {kernel, kernels::kChainThreads, kernels::kChainSharedBytes, true, cluster_size},
               arguments.data());
+}
+
+template <typename Plain, typename Scaled>
+void launch_in_precision(const LaunchRequest& request) {
+  if (request.schedule.precision == Precision::k16Bit) return launch_with<Plain>(request);
+  launch_with<Scaled>(request);
 }
 
 void launch_portable(const LaunchRequest& request) {
@@ -228,11 +241,12 @@ void launch(const LaunchRequest& request) {
       own_kernel(properties(execution.device.gpu), execution.options.kernel) == Kernel::kPortable) {
     return launch_portable(request);
   }
-  if (request.experts != nullptr) return launch_with<kernels::ExpertOperands>(request);
+  if (request.experts != nullptr)
+    return launch_in_precision<kernels::ExpertOperands, kernels::ScaledExpertOperands>(request);
   if (request.groups != nullptr) return launch_with<kernels::GroupOperands>(request);
   if (variant_for(request) == ChainVariant::kShort)
-    return launch_with<kernels::ShortOperands>(request);
-  launch_with<kernels::LongOperands>(request);
+    return launch_in_precision<kernels::ShortOperands, kernels::ScaledShortOperands>(request);
+  launch_in_precision<kernels::LongOperands, kernels::ScaledLongOperands>(request);
 }
 
 MissedDeadline* deadline_record(int ordinal) {

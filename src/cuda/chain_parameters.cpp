@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "core/scales.hpp"
 #include "cuda/tensor_map.hpp"
 
 namespace tilepipe::gpu {
@@ -19,8 +20,33 @@ void describe_launch(const LaunchRequest& request, kernels::ChainParameters& par
 }
 
 int block_bytes_of(const Schedule& schedule, const StageSchedule& stage) {
-  return (schedule.token_box_rows + stage.plan.tile_width) * kBlockRowBytes;
+  return schedule.token_box_rows * schedule.token_row_bytes +
+         stage.plan.tile_width * kBlockRowBytes;
 }
+
+/// For boxes of one swizzled row of a layer's input.
+CUtensorMap make_input_map(const ConstMatrix& input, int box_rows, Precision precision) {
+  const std::int64_t bytes = precision == Precision::kFp8 ? 1 : kElementBytes;
+  return make_tensor_map(input, box_rows, static_cast<int>(kBlockRowBytes / bytes), bytes);
+}
+
+/// The part of a tile that one warpgroup stores at a time.
+struct ChunkShape {
+  ChunkShape(const Schedule& schedule, const StageSchedule& stage)
+      : element_bytes(stage.quantizes_output ? 1 : kElementBytes),
+        columns(schedule.is_swapped ? stage.tile_columns.value / 2
+                                    : kBlockRowBytes / element_bytes),
+        rows(schedule.is_swapped ? kWarpgroupRows * kChunkColumns / columns
+                                 : smaller(schedule.token_box_rows, kWarpgroupRows)) {}
+
+  [[nodiscard]] CUtensorMap map_of(const ConstMatrix& matrix) const {
+    return make_tensor_map(matrix, rows, columns, element_bytes);
+  }
+
+  int element_bytes;
+  int columns;
+  int rows;
+};
 
 /// Describes one stage of a launch.
 template <int kStages>
@@ -46,7 +72,8 @@ class StageDescriber {
     operands_.gated = layer_.gate.has_value();
     if (layer_.gate) parameters_.gate_bias = describe_bias(layer_.gate_bias);
     if (experts_ == nullptr || layer_index_ > 0) {
-      maps_.input = make_tensor_map(bound_.input(layer_index_), schedule_.token_box_rows, kBlockK);
+      maps_.input =
+          make_input_map(bound_.input(layer_index_), schedule_.token_box_rows, schedule_.precision);
     }
     describe_weights();
     describe_output();
@@ -64,7 +91,7 @@ class StageDescriber {
 
   void describe_weights() {
     const int rows = stage_.tile_columns.value;
-    if (layer_.gate && schedule_.is_swapped) {
+    if (layer_.gate && schedule_.is_swapped && schedule_.precision == Precision::k16Bit) {
       const bool is_up_first = std::less<>()(layer_.weight.data, layer_.gate->data);
       operands_.weight_form = WeightForm::kInterleaved;
       parameters_.is_up_first = is_up_first;
@@ -76,9 +103,10 @@ class StageDescriber {
     const auto map_of = [&](const ConstMatrix& weight, std::int64_t expert_stride) {
       const ConstMatrix stored = transposed ? weight.transposed() : weight;
       const int box_rows = transposed ? kBlockK : rows;
+      const std::int64_t bytes = bytes_per_weight(schedule_.precision);
       return experts_ != nullptr
-                 ? make_stacked_map(stored, experts_->count, expert_stride, box_rows)
-                 : make_tensor_map(stored, box_rows, kBlockK);
+                 ? make_stacked_map(stored, experts_->count, expert_stride, box_rows, bytes)
+                 : make_tensor_map(stored, box_rows, schedule_.block_k, bytes);
     };
     operands_.weight_form = layer_.gate ? WeightForm::kGateThenUp : WeightForm::kPlain;
     if (transposed) operands_.weight_form = WeightForm::kTransposed;
@@ -88,31 +116,29 @@ class StageDescriber {
 
   void describe_output() {
     const bool swapped = schedule_.is_swapped;
-    const int columns = stage_.tile_columns.value;
-    const int box_columns = swapped ? columns / 2 : kChunkColumns;
-    const int box_rows = swapped ? kWarpgroupRows * kChunkColumns / box_columns
-                                 : smaller(schedule_.token_box_rows, kWarpgroupRows);
-    const int extent = swapped ? schedule_.tile_tokens : columns;
-    const int step = swapped ? box_rows : box_columns;
-    operands_.chunks = {ceil_div(extent, step), extent / step, step,
-                        swapped ? box_columns : kWarpgroupRows,
-                        box_rows * box_columns * static_cast<int>(kElementBytes)};
+    const ChunkShape chunk(schedule_, stage_);
+    const int extent = swapped ? schedule_.tile_tokens : stage_.tile_columns.value;
+    const int step = swapped ? chunk.rows : chunk.columns;
+    const int row_bytes = chunk.columns * chunk.element_bytes;
+    operands_.chunks = {
+        ceil_div(extent, step), extent / step, step, swapped ? chunk.columns : kWarpgroupRows,
+        chunk.rows * row_bytes, row_bytes};
 
     if (layer_index_ + 1 == bound_.chain.layer_count) {
       parameters_.addend_count = bound_.addend_count();
-      if (const auto& residual = bound_.chain.residual) {
-        all_maps_.residual = make_tensor_map(*residual, box_rows, kChunkColumns);
-      }
+      if (const auto& residual = bound_.chain.residual)
+        all_maps_.residual = chunk.map_of(*residual);
     }
     if (!bound_.outlets(layer_index_).empty()) return;
     const Matrix& output = bound_.outputs[layer_index_];
-    if (extent >= step) maps_.output = make_tensor_map(output, box_rows, box_columns);
+    if (extent >= step) maps_.output = chunk.map_of(output);
+    ChunkShape tail = chunk;
     if (experts_ != nullptr) {
-      maps_.output_tail = make_tensor_map(output, kExpertRowStep, box_columns);
-    } else if (const int tail = extent % step; tail != 0) {
-      maps_.output_tail = swapped ? make_tensor_map(output, tail, box_columns)
-                                  : make_tensor_map(output, box_rows, tail);
+      tail.rows = kExpertRowStep;
+    } else {
+      (swapped ? tail.rows : tail.columns) = extent % step;
     }
+    if (tail.rows != 0 && tail.columns != 0) maps_.output_tail = tail.map_of(output);
   }
 
   const BoundChain& bound_;
@@ -138,30 +164,63 @@ void describe_stages(const LaunchRequest& request, kernels::ChainParameters& par
 
 void describe_links(const LaunchRequest& request, kernels::LinkParameters& target) {
   const Links& links = *request.bound.links;
-  const int box_rows = smaller(request.schedule.token_box_rows, kWarpgroupRows);
+  const Schedule& schedule = request.schedule;
   target.header = links.header;
   target.device = links.device;
   std::uint8_t count = 0;
   for (int index = 0; index < request.schedule.stage_count; ++index) {
+    const ChunkShape chunk(schedule, schedule.stages[index]);
     const std::uint8_t first = count;
     bool has_flags = false;
     for (const Outlet& outlet : links.stages[index].outlets) {
       has_flags |= outlet.flags.first != nullptr;
-      target.outlet_maps[count] = make_tensor_map(outlet.values, box_rows, kChunkColumns);
+      target.outlet_maps[count] = chunk.map_of(outlet.values);
       target.outlets[count++] = {outlet.flags, outlet.first_column / kLinkColumns,
-                                 static_cast<int>(ceil_div(outlet.values.columns, kLinkColumns))};
+                                 static_cast<int>(ceil_div(outlet.values.columns, kLinkColumns)),
+                                 outlet.scales};
     }
-    target.stages[index] = {links.stages[index].input.flags, request.bound.inlet(index) != nullptr,
-                            has_flags, first, count};
+    const Inlet& inlet = links.stages[index].input;
+    target.stages[index] = {inlet.flags,
+                            static_cast<int>(ceil_div(inlet.values.columns, kLinkColumns)),
+                            request.bound.inlet(index) != nullptr,
+                            has_flags,
+                            first,
+                            count};
   }
+  const ChunkShape chunk(schedule, schedule.stages[schedule.stage_count - 1]);
   for (std::size_t index = 0; index < links.addends.size(); ++index) {
-    target.addend_maps[index] =
-        make_tensor_map(links.addends[index].values, box_rows, kChunkColumns);
+    target.addend_maps[index] = chunk.map_of(links.addends[index].values);
     target.addend_flags[index] = links.addends[index].flags;
   }
 }
 
+kernels::ScaleSource source_of(const WeightScales& weight) {
+  const ConstScales& scales = weight.scales;
+  const bool is_one = scales.recipe == Recipe::kFp8Tensor;
+  return {scales.data,
+          scales.matrix_stride,
+          is_one ? 0 : scales.row_stride,
+          is_one ? 0 : scales.column_stride,
+          weight.first_row,
+          static_cast<std::int16_t>(weight.row_step),
+          scales.recipe == Recipe::kFp8Row};
+}
+
 }  // namespace
+
+void describe_scales(const LaunchRequest& request, kernels::ScaleSource& gate,
+                     std::span<kernels::StageScales> stages) {
+  const BoundChain& bound = request.bound;
+  for (int index = 0; index < request.schedule.stage_count; ++index) {
+    const int number = request.schedule.first_layer + index;
+    const Layer& layer = bound.chain.layers()[number];
+    if (layer.gate_scales) gate = source_of(*layer.gate_scales);
+    const WeightScales weight = layer.scales.value_or(WeightScales{});
+    stages[index] = {source_of(weight), bound.input_scales(number), bound.output_scales[number],
+                     static_cast<int>(ceil_div(layer.weight.columns, fp8::kMxValues)),
+                     weight.scales.format};
+  }
+}
 
 void describe_operands(const LaunchRequest& request, kernels::ChainParameters& parameters,
                        kernels::LongOperands& operands) {
@@ -178,7 +237,8 @@ void describe_operands(const LaunchRequest& request, kernels::ChainParameters& p
                        kernels::ExpertOperands& operands) {
   describe_stages(request, parameters, operands.maps);
   const Experts& experts = request.experts->operands;
-  operands.few_inputs = make_tensor_map(request.bound.outputs[0], kernels::kFewRows, kBlockK);
+  operands.few_inputs =
+      make_input_map(request.bound.outputs[0], kernels::kFewRows, request.schedule.precision);
   operands.schedule = request.experts->schedule;
   operands.x = request.schedule.first_layer == 0 ? experts.chain.x : ConstMatrix{};
   operands.results = request.bound.outputs[1];
@@ -196,8 +256,8 @@ void describe_operands(const LaunchRequest& request, kernels::ChainParameters& p
   const int width = schedule.stages[0].plan.tile_width;
   const int box_rows = smaller(schedule.token_box_rows, kWarpgroupRows);
   parameters.stages[0].block_bytes = block_bytes_of(schedule, schedule.stages[0]);
-  parameters.stages[0].chunks = {width / kChunkColumns, width / kChunkColumns, kChunkColumns,
-                                 kWarpgroupRows, box_rows * kBlockRowBytes};
+  parameters.stages[0].chunks = {width / kChunkColumns, width / kChunkColumns,     kChunkColumns,
+                                 kWarpgroupRows,        box_rows * kBlockRowBytes, kBlockRowBytes};
   operands.schedule = request.groups->schedule;
   for (int index = 0; index < operands.schedule.count; ++index) {
     const Chain& group = request.groups->chains[index];

@@ -16,4 +16,15 @@ void describe_operands(const LaunchRequest& request, kernels::ChainParameters& p
 void describe_operands(const LaunchRequest& request, kernels::ChainParameters& parameters,
                        kernels::GroupOperands& operands);
 
+void describe_scales(const LaunchRequest& request, kernels::ScaleSource& gate,
+                     std::span<kernels::StageScales> stages);
+
+template <typename Base, int kStages>
+void describe_operands(const LaunchRequest& request, kernels::ChainParameters& parameters,
+                       kernels::WithScales<Base, kStages>& operands) {
+  describe_operands(request, parameters, static_cast<Base&>(operands));
+  describe_scales(request, operands.gate_scales, operands.scales);
+  operands.dtype = request.bound.chain.dtype;
+}
+
 }  // namespace tilepipe::gpu

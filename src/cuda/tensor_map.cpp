@@ -13,18 +13,20 @@ namespace {
 
 /// Dimensions are listed innermost first, and the first one's stride is implied.
 template <std::size_t kRank>
-CUtensorMap encode(const ConstMatrix& matrix, const std::array<std::int64_t, kRank>& sizes,
+CUtensorMap encode(const ConstMatrix& matrix, std::int64_t element_bytes,
+                   const std::array<std::int64_t, kRank>& sizes,
                    const std::array<std::int64_t, kRank - 1>& stride_bytes,
                    const std::array<int, kRank>& box) {
   const auto encoder = TILEPIPE_DRIVER(cuTensorMapEncodeTiled, 12000);
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status = encoder(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(matrix.data),
-      reinterpret_cast<const cuuint64_t*>(sizes.data()),
+      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+      kRank, const_cast<void*>(matrix.data), reinterpret_cast<const cuuint64_t*>(sizes.data()),
       reinterpret_cast<const cuuint64_t*>(stride_bytes.data()),
       reinterpret_cast<const cuuint32_t*>(box.data()), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      box[0] == kBlockK ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+      box[0] * element_bytes == kBlockRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B
+                                               : CU_TENSOR_MAP_SWIZZLE_NONE,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError(fmt::format(
@@ -37,17 +39,18 @@ CUtensorMap encode(const ConstMatrix& matrix, const std::array<std::int64_t, kRa
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const ConstMatrix& matrix, int box_rows, int box_columns) {
-  return encode<2>(matrix, {matrix.columns, matrix.rows}, {matrix.row_stride * kElementBytes},
-                   {box_columns, box_rows});
+CUtensorMap make_tensor_map(const ConstMatrix& matrix, int box_rows, int box_columns,
+                            std::int64_t element_bytes) {
+  return encode<2>(matrix, element_bytes, {matrix.columns, matrix.rows},
+                   {matrix.row_stride * element_bytes}, {box_columns, box_rows});
 }
 
-CUtensorMap make_stacked_map(const ConstMatrix& first, int count, std::int64_t stride,
-                             int box_rows) {
-  const std::int64_t row_bytes = first.row_stride * kElementBytes;
-  return encode<3>(first, {first.columns, first.rows, count},
-                   {row_bytes, count > 1 ? stride * kElementBytes : row_bytes},
-                   {kBlockK, box_rows, 1});
+CUtensorMap make_stacked_map(const ConstMatrix& first, int count, std::int64_t stride, int box_rows,
+                             std::int64_t element_bytes) {
+  const std::int64_t row_bytes = first.row_stride * element_bytes;
+  return encode<3>(first, element_bytes, {first.columns, first.rows, count},
+                   {row_bytes, count > 1 ? stride * element_bytes : row_bytes},
+                   {static_cast<int>(kBlockRowBytes / element_bytes), box_rows, 1});
 }
 
 CUtensorMap make_interleaved_map(const ConstMatrix& lower, const ConstMatrix& higher,
@@ -55,7 +58,7 @@ CUtensorMap make_interleaved_map(const ConstMatrix& lower, const ConstMatrix& hi
   const std::int64_t row_bytes = lower.row_stride * kElementBytes;
   const std::int64_t distance =
       reinterpret_cast<std::intptr_t>(higher.data) - reinterpret_cast<std::intptr_t>(lower.data);
-  return encode<4>(lower, {lower.columns, 8, 2, lower.rows / 8},
+  return encode<4>(lower, kElementBytes, {lower.columns, 8, 2, lower.rows / 8},
                    {row_bytes, distance, 8 * row_bytes}, {kBlockK, 8, 2, box_rows / 8});
 }
 

@@ -5,7 +5,8 @@ target_compile_options(
   tilepipe_portable_kernels PRIVATE "--generate-code=arch=compute_80,code=[sm_80,compute_80]"
                                     --generate-code=arch=compute_90,code=sm_90)
 
-tilepipe_add_part(hopper_kernels chain/bf16.cu chain/fp16.cu chain/ragged.cu)
+tilepipe_add_part(hopper_kernels chain/bf16.cu chain/fp16.cu chain/ragged.cu chain/fp8.cu
+                  chain/mxfp8.cu)
 target_compile_options(tilepipe_hopper_kernels PRIVATE --generate-code=arch=compute_90a,code=sm_90a)
 
 # One PTX serves several GPUs, so that only ptxas runs for each. A GPU that matches none of them

@@ -149,19 +149,24 @@ __global__ void __launch_bounds__(kThreads)
   if (step.wants_hidden) store(step.hidden, at, new_hidden);
 }
 
-template <DType kDType>
-__global__ __launch_bounds__(kNormWarps *
-                             32) void norm_kernel(const __grid_constant__ RowNorm norm) {
+template <bool kQuantizes>
+__global__ __launch_bounds__(kNormWarps * 32) void norm_kernel(DType dtype,
+                                                               const __grid_constant__ RowNorm norm,
+                                                               int row_shift) {
   __shared__ float totals[kNormWarps];
-  RowNormalizer<kDType>(norm, blockIdx.x, 0, threadIdx.x / 32, threadIdx.x % 32).run(totals);
+  RowNormalizer<AnyElement, kQuantizes>(dtype, norm, blockIdx.x << row_shift, row_shift,
+                                        threadIdx.x / 32, threadIdx.x % 32)
+      .run(totals);
 }
 
 }  // namespace
 
 cudaError_t launch_norm(DType dtype, const RowNorm& norm, cudaStream_t stream) {
-  const auto kernel =
-      dtype == DType::kBFloat16 ? norm_kernel<DType::kBFloat16> : norm_kernel<DType::kFloat16>;
-  kernel<<<static_cast<unsigned>(norm.source.rows), kNormWarps * 32, 0, stream>>>(norm);
+  // With many rows, a warp for each keeps more loads in flight.
+  const int row_shift = norm.source.rows > 1024 ? 3 : 0;
+  const auto blocks = static_cast<unsigned>(ceil_div(norm.source.rows, 1 << row_shift));
+  const auto kernel = norm.scales.data != nullptr ? norm_kernel<true> : norm_kernel<false>;
+  kernel<<<blocks, kNormWarps * 32, 0, stream>>>(dtype, norm, row_shift);
   return cudaGetLastError();
 }
 

@@ -1,6 +1,8 @@
-// RMSNorm of a few rows by eight warps, for the chain kernel and for a kernel of its own.
+// The pass over a few rows of x by eight warps: RMSNorm, quantisation, or both. It serves the chain
+// kernel and a kernel of its own.
 #pragma once
 
+#include "core/fp8.hpp"
 #include "core/staging.hpp"
 #include "kernels/element.cuh"
 
@@ -14,13 +16,14 @@ __device__ __forceinline__ void meet_norm_warps() {
 }
 
 /// One thread's part of one row. A row of up to kPieces for each of its threads is read only once.
-template <DType kDType>
+template <typename Element, bool kQuantizes>
 class RowNormalizer {
  public:
   /// The warps share the 1 << row_shift rows from `first_row` on.
-  __device__ __forceinline__ RowNormalizer(const RowNorm& norm, int first_row, int row_shift,
-                                           int warp, int lane)
+  __device__ __forceinline__ RowNormalizer(DType dtype, const RowNorm& norm, int first_row,
+                                           int row_shift, int warp, int lane)
       : norm_(norm),
+        element_(dtype),
         warps_(kNormWarps >> row_shift),
         warp_(warp),
         row_(first_row + (warp << row_shift) / kNormWarps),
@@ -31,17 +34,25 @@ class RowNormalizer {
   __device__ __forceinline__ void run(float* totals) {
     const int batch_pieces = kPieces * warps_ * 32;
     const int pieces = ceil_div(columns_, kPieceColumns);
+    if (!has_norm()) {
+#pragma unroll 1
+      for (int first = 0; first < pieces; first += batch_pieces) {
+        load</*kWeights=*/false>(first);
+        store</*kWeights=*/false>(first, 1);
+      }
+      return;
+    }
     float squares = 0;
     int first = 0;
 #pragma unroll 1
     for (;; first += batch_pieces) {
-      load(first);
+      load</*kWeights=*/true>(first);
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         const int left = columns_ - piece_at(first, i) * kPieceColumns;
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
-          const float2 values = unpack<kDType>(word(values_[i], pair));
+          const float2 values = element_.unpack(word(values_[i], pair));
           if (2 * pair < left) squares += values.x * values.x;
           if (2 * pair + 1 < left) squares += values.y * values.y;
         }
@@ -52,10 +63,10 @@ class RowNormalizer {
         rsqrtf(add_up(squares, totals) / static_cast<float>(norm_.source.columns) + norm_.eps);
 #pragma unroll 1
     for (;;) {
-      store(first, scale);
+      store</*kWeights=*/true>(first, scale);
       first -= batch_pieces;
       if (first < 0) return;
-      load(first);
+      load</*kWeights=*/true>(first);
     }
   }
 
@@ -67,11 +78,16 @@ class RowNormalizer {
     return index == 0 ? piece.x : index == 1 ? piece.y : index == 2 ? piece.z : piece.w;
   }
 
+  [[nodiscard]] __device__ __forceinline__ bool has_norm() const {
+    return !kQuantizes || norm_.weight != nullptr;
+  }
+
   [[nodiscard]] __device__ __forceinline__ int piece_at(int first, int index) const {
     return first + index * warps_ * 32 + own_piece_;
   }
 
   /// Pieces past the row's end repeat the tensor's first, which spares every load a branch.
+  template <bool kWeights>
   __device__ __forceinline__ void load(int first) {
     const std::int64_t row_start = row_ * (norm_.source.row_stride / kPieceColumns);
 #pragma unroll
@@ -80,7 +96,8 @@ class RowNormalizer {
       const bool exists = piece * kPieceColumns < columns_;
       values_[i] =
           __ldcg(static_cast<const uint4*>(norm_.source.data) + (exists ? row_start + piece : 0));
-      weights_[i] = __ldcg(static_cast<const uint4*>(norm_.weight) + (exists ? piece : 0));
+      if constexpr (kWeights)
+        weights_[i] = __ldcg(static_cast<const uint4*>(norm_.weight) + (exists ? piece : 0));
     }
   }
 
@@ -96,24 +113,64 @@ class RowNormalizer {
     return total;
   }
 
+  template <bool kWeights>
   __device__ __forceinline__ void store(int first, float scale) const {
-    auto* row =
-        static_cast<uint4*>(norm_.target.data) + row_ * (norm_.target.row_stride / kPieceColumns);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const auto scaled = [&](int pair) {
-        const float2 values = unpack<kDType>(word(values_[i], pair));
-        const float2 weights = unpack<kDType>(word(weights_[i], pair));
-        return pack<kDType>(values.x * scale * weights.x, values.y * scale * weights.y);
-      };
       const int piece = piece_at(first, i);
-      if (piece * kPieceColumns < columns_)
-        __stcg(row + piece, {scaled(0), scaled(1), scaled(2), scaled(3)});
+      // Short rows are common with few tokens, and then each instruction delays the whole call.
+      if (kQuantizes && i % 2 == 0 && !__any_sync(~0U, piece * kPieceColumns < columns_)) break;
+      float2 pairs[4];
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        pairs[pair] = element_.unpack(word(values_[i], pair));
+        if constexpr (kWeights) {
+          const float2 weights = element_.unpack(word(weights_[i], pair));
+          pairs[pair] = {pairs[pair].x * scale * weights.x, pairs[pair].y * scale * weights.y};
+        }
+      }
+      if constexpr (kQuantizes) {
+        store_quantized(piece, pairs);
+      } else if (piece * kPieceColumns < columns_) {
+        const auto packed = [&](int pair) { return element_.pack(pairs[pair].x, pairs[pair].y); };
+        __stcg(static_cast<uint4*>(norm_.target.data) +
+                   row_ * (norm_.target.row_stride / kPieceColumns) + piece,
+               {packed(0), packed(1), packed(2), packed(3)});
+      }
     }
     __syncwarp();
   }
 
+  /// The pieces of half a warp share a scale.
+  __device__ __forceinline__ void store_quantized(int piece, const float2 (&pairs)[4]) const {
+    constexpr int kScalePieces = kTokenScaleValues / kPieceColumns;
+    const int left = columns_ - piece * kPieceColumns;
+    float peak = 0;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      if (2 * pair < left) peak = fmaxf(peak, fabsf(pairs[pair].x));
+      if (2 * pair + 1 < left) peak = fmaxf(peak, fabsf(pairs[pair].y));
+    }
+#pragma unroll
+    for (int distance = kScalePieces / 2; distance > 0; distance /= 2)
+      peak = fmaxf(peak, __shfl_xor_sync(~0U, peak, distance));
+    const float scale = fp8::token_scale(peak);
+    const float inverse = reciprocal_of_scale(scale);
+    const auto packed = [&](int pair) -> std::uint32_t {
+      return pack_e4m3(pairs[pair].x * inverse, pairs[pair].y * inverse);
+    };
+    const uint2 bytes{packed(0) | packed(1) << 16, packed(2) | packed(3) << 16};
+    if (left > 0) {
+      __stcg(static_cast<uint2*>(norm_.target.data) +
+                 row_ * (norm_.target.row_stride / kPieceColumns) + piece,
+             bytes);
+    }
+    if (left > 0 && piece % kScalePieces == 0)
+      __stcg(norm_.scales.data + piece / kScalePieces * norm_.scales.stride + row_, scale);
+  }
+
   const RowNorm& norm_;
+  Element element_;
   int warps_;  ///< Of one row.
   int warp_;
   int row_;

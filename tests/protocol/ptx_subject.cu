@@ -6,7 +6,7 @@
 namespace tilepipe::kernels {
 
 const void* checked_chain_kernel() {
-  return reinterpret_cast<const void*>(&chain_kernel<DType::kBFloat16, ShortOperands, false>);
+  return wide_kernel<DType::kBFloat16, ShortOperands, false>();
 }
 
 __global__ void linked_store_kernel(const __grid_constant__ ChainParameters parameters,

@@ -6,12 +6,13 @@
 
 namespace tilepipe::kernels {
 
-/// The bias of one tile, in one warp's registers. Build it before the main loop, which hides the
-/// loads. Any alignment and stride will do.
-template <DType kDType>
+/// The bias of one tile, in one warp's registers. Build it before the main loop if that leaves
+/// room: it hides the loads. Any alignment and stride will do.
+template <typename Kind>
 class TileBias {
  public:
-  __device__ __forceinline__ explicit TileBias(const MathTask& tile) : tile_(tile) {
+  __device__ __forceinline__ explicit TileBias(const MathTask& tile)
+      : tile_(tile), element_(tile.block.dtype) {
     const bool has_gate_bias = tile.is_gated && tile.block.parameters.gate_bias.values != nullptr;
     is_used_ = tile.block.form != Form::kGroups &&
                (has_gate_bias || tile.operands.bias.values != nullptr) && tile.work.is_finisher &&
@@ -56,7 +57,7 @@ class TileBias {
 
   __device__ __forceinline__ void add_to_rows(ptx::Sums& sums) const {
 #pragma unroll
-    for (int i = 0; i < kMaxChunks * kChunkSums; ++i) sums[i] += widen(kDType, bits_[0][i / 2 % 2]);
+    for (int i = 0; i < Kind::kSums; ++i) sums[i] += element_.widen(bits_[0][i / 2 % 2]);
   }
 
   /// Each lane holds two adjacent values of every 64.
@@ -79,7 +80,7 @@ class TileBias {
       const std::uint32_t own = bits_[chunk][0] | std::uint32_t{bits_[chunk][1]} << 16;
 #pragma unroll
       for (int group = 0; group < kChunkGroups; ++group) {
-        const float2 bias = unpack<kDType>(__shfl_sync(~0U, own, group * 4 + tile_.lane % 4));
+        const float2 bias = element_.unpack(__shfl_sync(~0U, own, group * 4 + tile_.lane % 4));
         float* target = sums + chunk * kChunkSums + group * 4;
         target[0] += bias.x;
         target[1] += bias.y;
@@ -90,6 +91,7 @@ class TileBias {
   }
 
   const MathTask& tile_;
+  typename Kind::Element element_;
   bool is_used_;
   std::uint16_t bits_[kMaxChunks][2] = {};
 };

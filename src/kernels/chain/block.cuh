@@ -16,6 +16,21 @@ inline constexpr int kMailSlots = 4;
 inline constexpr int kChunkBuffers = 4;
 inline constexpr int kChunkBytes = kWarpgroupRows * kChunkColumns * kElementBytes;
 
+/// With quantised weights the last chunk buffer holds scales instead: a word for each row of the
+/// ring, which is as much as any operand needs.
+inline constexpr int kRingBytesPerScaleByte = kBlockRowBytes / 4;
+static_assert(kRingBytes / kRingBytesPerScaleByte <= kChunkBytes);
+
+/// What is compiled into a kernel.
+template <typename ElementType, Precision kPrecisionValue, Form kFormValue>
+struct KernelKind {
+  using Element = ElementType;
+  static constexpr Precision kPrecision = kPrecisionValue;
+  static constexpr Form kForm = kFormValue;
+  /// Of each thread, in the widest tile.
+  static constexpr int kSums = (kPrecision == Precision::kMxfp8 ? kTileRows : kMaxTileWidth) / 2;
+};
+
 /// A task as the scheduler posts it to the other roles.
 struct Assignment {
   Task task;
@@ -83,9 +98,13 @@ struct Block {
   SharedStorage& shared;
   int rank;
   int lane;
-  /// These two are constants in each kernel, as is which of the pointers are null.
+  /// These three are constants in each kernel, as is which of the pointers are null.
   Form form;
   bool instrumented;
+  Precision precision = Precision::k16Bit;
+  DType dtype = DType::kBFloat16;  ///< Only with quantised weights.
+  const ScaleSource* gate_scales = nullptr;
+  const StageScales* scales = nullptr;
   const CUtensorMap* gate_map = nullptr;
   const CUtensorMap* residual_map = nullptr;
   const StageMaps* maps = nullptr;
@@ -109,6 +128,35 @@ struct Block {
     experts = &all;
   }
   __device__ __forceinline__ void attach(const GroupOperands& all) { groups = &all; }
+  template <typename Base, int kStages>
+  __device__ __forceinline__ void attach(const WithScales<Base, kStages>& all) {
+    attach(static_cast<const Base&>(all));
+    dtype = all.dtype;
+    gate_scales = &all.gate_scales;
+    scales = all.scales;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool is_quantized() const {
+    return precision != Precision::k16Bit;
+  }
+  [[nodiscard]] __device__ __forceinline__ bool quantizes_output(const Task& work) const {
+    return precision == Precision::kFp8 && stage(work).quantizes_output;
+  }
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t chunk_buffers() const {
+    return is_quantized() ? kChunkBuffers - 1 : kChunkBuffers;
+  }
+  /// The scales of the operand at this offset in the ring.
+  [[nodiscard]] __device__ __forceinline__ std::uint8_t* scales_of(std::uint32_t offset) const {
+    return shared.chunks[kChunkBuffers - 1] + offset / kRingBytesPerScaleByte;
+  }
+  /// The same from one address in shared memory to another.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t scales_at(std::uint32_t address) const {
+    return ptx::shared_address(scales_of(address - ptx::shared_address(shared.ring)));
+  }
+  /// Where a K block's weights start.
+  [[nodiscard]] __device__ __forceinline__ int weight_offset() const {
+    return schedule().token_box_rows * token_row_bytes(precision);
+  }
 
   /// `row_tiles` counts those of all experts.
   [[nodiscard]] __device__ __forceinline__ Task task_of(int ticket, int row_tiles = 0) const {
@@ -124,6 +172,7 @@ struct Block {
     return form == Form::kExperts && work.stage == schedule().stage_count;
   }
   [[nodiscard]] __device__ __forceinline__ bool is_swapped() const {
+    if (is_quantized()) return precision == Precision::kMxfp8;
     return form == Form::kChain && schedule().is_swapped;
   }
   [[nodiscard]] __device__ __forceinline__ bool is_gated(const Task& work) const {

@@ -7,11 +7,12 @@
 namespace tilepipe::kernels {
 
 /// One warp's item.
-template <DType kDType>
+template <typename Element>
 class Combiner {
  public:
   __device__ __forceinline__ Combiner(const Block& block, const Assignment& next, int number)
       : block_(block),
+        element_(block.dtype),
         experts_(*block.experts),
         next_(next),
         item_(combine_item(block.schedule(), experts_.schedule,
@@ -79,8 +80,8 @@ class Combiner {
     for (int i = 0; i < kChoices; ++i) {
       const int choice = smaller(first_choice + i, experts_.schedule.top_k - 1);
       rows[i] = places_[choice].row;
-      weights[i] = experts_.choices.weight(item_.token, choice,
-                                           [](std::uint16_t bits) { return widen(kDType, bits); });
+      weights[i] = experts_.choices.weight(
+          item_.token, choice, [&](std::uint16_t bits) { return element_.widen(bits); });
     }
     const auto* first =
         static_cast<const std::uint16_t*>(experts_.results.data) + item_.first_column + column;
@@ -102,7 +103,7 @@ class Combiner {
       const std::uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        const float2 values = unpack<kDType>(pairs[pair]);
+        const float2 values = element_.unpack(pairs[pair]);
         sums[i % kPieces][2 * pair] += weights[i / kPieces] * values.x;
         sums[i % kPieces][2 * pair + 1] += weights[i / kPieces] * values.y;
       }
@@ -117,12 +118,13 @@ class Combiner {
       const float* values = sums[piece];
       if (!has_piece(column, piece)) break;
       __stcg(reinterpret_cast<uint4*>(target + piece * kCombineColumnStep),
-             {pack<kDType>(values[0], values[1]), pack<kDType>(values[2], values[3]),
-              pack<kDType>(values[4], values[5]), pack<kDType>(values[6], values[7])});
+             {element_.pack(values[0], values[1]), element_.pack(values[2], values[3]),
+              element_.pack(values[4], values[5]), element_.pack(values[6], values[7])});
     }
   }
 
   const Block& block_;
+  Element element_;
   const ExpertOperands& experts_;
   const Assignment& next_;
   CombineItem item_;
@@ -130,7 +132,7 @@ class Combiner {
 };
 
 /// No GEMM task follows `next`, so the registers of the sums are free for loads.
-template <DType kDType>
+template <typename Element>
 __device__ __forceinline__ void combine_to_the_end(const Block& block, Mailbox& mailbox,
                                                    Assignment next, int warp) {
   static_assert(kCombineItems == kMathWarps);
@@ -139,7 +141,7 @@ __device__ __forceinline__ void combine_to_the_end(const Block& block, Mailbox& 
     if (leads) block.shared.ticket_wanted.arrive_in(0);
     if (leads && next.task.has_tile) block.mark(next.ticket, &TaskRecord::taken_ns);
     __syncwarp();
-    if (warp < next.task.rows) Combiner<kDType>(block, next, next.task.first_row + warp).run();
+    if (warp < next.task.rows) Combiner<Element>(block, next, next.task.first_row + warp).run();
     if (leads && next.task.has_tile) {
       block.mark(next.ticket, &TaskRecord::stored_ns);
       block.mark(next.ticket, &TaskRecord::published_ns);

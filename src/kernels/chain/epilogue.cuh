@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/activation.hpp"
+#include "kernels/chain/fp8_output.cuh"
 #include "kernels/chain/math_task.cuh"
 #include "kernels/chain/ring.cuh"
 #include "kernels/element.cuh"
@@ -9,20 +10,25 @@
 
 namespace tilepipe::kernels {
 
+template <typename Kind>
 __device__ __forceinline__ void spoil_if_poisoned(const Block& block, ptx::Sums& sums) {
   if (ptx::uniform(block.shared.poisoned) == 0) return;
 #pragma unroll
-  for (float& sum : sums) sum = __int_as_float(0x7FFFFFFF);
-  ptx::pin(sums);  // Keeps this a branch rather than 128 selects.
+  for (int i = 0; i < Kind::kSums; ++i) sums[i] = __int_as_float(0x7FFFFFFF);
+  ptx::pin<Kind::kSums>(sums);  // Keeps this a branch rather than 128 selects.
 }
 
 /// One warp's epilogue. It runs once a tile, mostly from a cold instruction cache, so it branches
-/// once, to straight code for its activation. Build it before the main loop.
-template <DType kDType, Form kForm>
+/// once, to straight code for its activation. Build it before the main loop if that leaves room.
+template <typename Kind>
 class Epilogue {
  public:
   __device__ __forceinline__ Epilogue(const MathTask& tile, RingReader& ring, ChunkWriter& writer)
-      : tile_(tile), chunks_(tile.operands.chunks), ring_(ring), writer_(writer) {
+      : tile_(tile),
+        element_(tile.block.dtype),
+        chunks_(tile.operands.chunks),
+        ring_(ring),
+        writer_(writer) {
     place_matrices();
   }
 
@@ -33,19 +39,32 @@ class Epilogue {
 #pragma unroll 1
     for (int addend = 0; addend < addends; ++addend) add_addend(sums);
     // A peer's addend is awaited after the main loop, so it can be the first input to be missed.
-    if (tile_.block.is_linked()) spoil_if_poisoned(tile_.block, sums);
+    if (tile_.block.is_linked()) spoil_if_poisoned<Kind>(tile_.block, sums);
     if constexpr (kForm == Form::kGroups) {
       store_chunks<Activation::kIdentity, /*kGated=*/false>(sums);
     } else {
-      if (!tile_.is_gated) return store_activated</*kGated=*/false>(sums);
-      separate_gate_from_up(sums);
-      if (kForm == Form::kExperts && tile_.block.experts->has_clamp) clamp_gate_and_up(sums);
-      store_activated</*kGated=*/true>(sums);
+      if constexpr (kIsFused) {
+        if (!tile_.is_gated) return store_activated</*kGated=*/false>(sums);
+      }
+      if (tile_.is_gated) {
+        separate_gate_from_up(sums);
+        if (kForm == Form::kExperts && tile_.block.experts->has_clamp) clamp_gate_and_up(sums);
+      }
+      if constexpr (kIsFused) {
+        store_activated</*kGated=*/true>(sums);
+      } else {
+        store_in_steps(sums);
+      }
     }
   }
 
  private:
-  static constexpr int kUpHalf = 64;  ///< Where a gated tile's up sums are moved to.
+  static constexpr Form kForm = Kind::kForm;
+  /// Each activation has its own copy of the stores, and a chunk leaves as soon as it is activated.
+  static constexpr bool kIsFused = Kind::kPrecision == Precision::k16Bit;
+  static constexpr int kUpHalf = Kind::kSums / 2;  ///< Where a gated tile's up sums are moved to.
+  static constexpr int kWidthStep =
+      kForm == Form::kChain && kIsFused ? kTileWidthStep : 2 * kChunkColumns;  ///< With a gate.
   /// A chunk moves in four parts of four 8 x 8 matrices.
   static constexpr int kParts = 4;
 
@@ -100,26 +119,25 @@ class Epilogue {
     }
 #pragma unroll
     for (int i = 0; i < 2 * kUpHalf; ++i) sums[i] = separated[i];
-    ptx::pin(sums);
+    ptx::pin<Kind::kSums>(sums);
   }
 
   /// Moves the gate's sums to the front and each up sum to kUpHalf past its gate sum.
   __device__ __forceinline__ void separate_gate_from_up(ptx::Sums& sums) const {
     if (tile_.is_swapped) {
-      if (tile_.block.parameters.is_up_first) {
+      if (kIsFused && tile_.block.parameters.is_up_first) {
         separate_rows<true>(sums);
       } else {
         separate_rows<false>(sums);
       }
       return;
     }
-    with_width<kForm == Form::kChain ? kTileWidthStep : 2 * kChunkColumns>(
-        tile_.stage.product_width, [&](auto width) {
-          constexpr int kHalf = width.value / 4;
+    with_width<kWidthStep, kWidthStep, 2 * Kind::kSums>(tile_.stage.product_width, [&](auto width) {
+      constexpr int kHalf = width.value / 4;
 #pragma unroll
-          for (int i = kHalf - 1; i >= 0; --i) sums[kUpHalf + i] = sums[kHalf + i];
-          ptx::pin(sums);
-        });
+      for (int i = kHalf - 1; i >= 0; --i) sums[kUpHalf + i] = sums[kHalf + i];
+      ptx::pin<Kind::kSums>(sums);
+    });
   }
 
   __device__ __forceinline__ void clamp_gate_and_up(ptx::Sums& sums) const {
@@ -127,25 +145,63 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < kUpHalf; ++i)
       apply(experts.clamp, experts.inverse_alpha, sums[i], sums[kUpHalf + i]);
-    ptx::pin(sums);
+    ptx::pin<Kind::kSums>(sums);
+  }
+
+  /// Calls `action` with the activation as a compile-time constant, the commonest first.
+  template <typename Action>
+  __device__ __forceinline__ void with_activation(Action action) const {
+    const Activation activation = tile_.operands.activation;
+    if (activation == Activation::kIdentity) return action(Constant<Activation::kIdentity>{});
+    if (activation == Activation::kSilu) return action(Constant<Activation::kSilu>{});
+    if (activation == Activation::kGeluTanh) return action(Constant<Activation::kGeluTanh>{});
+    if (activation == Activation::kRelu) return action(Constant<Activation::kRelu>{});
+    if (activation == Activation::kRelu2) return action(Constant<Activation::kRelu2>{});
+    action(Constant<Activation::kGelu>{});
   }
 
   template <bool kGated>
   __device__ __forceinline__ void store_activated(ptx::Sums& sums) {
-    const Activation activation = tile_.operands.activation;
-    if (activation == Activation::kIdentity)
-      return store_chunks<Activation::kIdentity, kGated>(sums);
-    if (activation == Activation::kSilu) return store_chunks<Activation::kSilu, kGated>(sums);
-    if (activation == Activation::kGeluTanh)
-      return store_chunks<Activation::kGeluTanh, kGated>(sums);
-    if (activation == Activation::kRelu) return store_chunks<Activation::kRelu, kGated>(sums);
-    if (activation == Activation::kRelu2) return store_chunks<Activation::kRelu2, kGated>(sums);
-    store_chunks<Activation::kGelu, kGated>(sums);
+    with_activation([&](auto activation) { store_chunks<activation.value, kGated>(sums); });
+  }
+
+  /// An FP8 chunk needs all of its values before any can leave, so they are activated in place,
+  /// half of the sums at a time.
+  __device__ __forceinline__ void store_in_steps(ptx::Sums& sums) {
+    const bool quantizes = tile_.block.quantizes_output(tile_.work);
+#pragma unroll 1
+    for (int chunk = 0;;) {
+      with_activation([&](auto activation) {
+        ptx::pin<kUpHalf>(sums);  // As in store_chunks().
+#pragma unroll
+        for (int i = 0; i < kUpHalf; ++i) {
+          if (i == kChunkSums && tile_.stage.tile_columns.value <= kChunkColumns) break;
+          sums[i] = activate<activation.value>(sums[i]);
+        }
+        ptx::pin<kUpHalf>(sums);
+      });
+      if (tile_.is_gated) {
+#pragma unroll
+        for (int i = 0; i < kUpHalf; ++i) sums[i] *= sums[kUpHalf + i];
+        ptx::pin<kUpHalf>(sums);
+      }
+      if (quantizes) {
+        write_fp8_chunk(tile_, writer_, chunk++, sums);
+      } else {
+        write_chunk(sums, chunk++ < chunks_.whole_count);
+        if (kUpHalf > kChunkSums && chunk < chunks_.count)
+          write_chunk(sums + kChunkSums, chunk++ < chunks_.whole_count);
+      }
+      if (chunk == chunks_.count) return;
+#pragma unroll
+      for (int i = 0; i < kUpHalf; ++i) sums[i] = sums[kUpHalf + i];
+    }
   }
 
   template <Activation kActivation, bool kGated>
   __device__ __forceinline__ void store_chunks(ptx::Sums& sums) {
-    ptx::pin(sums);  // Or what the activations share is computed ahead of the branch, and spills.
+    ptx::pin<Kind::kSums>(
+        sums);  // Or what the activations share is computed ahead of the branch, and spills.
     constexpr int kChunks = kGated ? kMaxChunks / 2 : kMaxChunks;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -162,7 +218,7 @@ class Epilogue {
 
   __device__ __forceinline__ void add_addend(ptx::Sums& sums) {
 #pragma unroll
-    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+    for (int chunk = 0; chunk < Kind::kSums / kChunkSums; ++chunk) {
       if (chunk > 0 && chunk >= chunks_.count) break;
       add_chunk(sums + chunk * kChunkSums);
     }
@@ -179,7 +235,7 @@ class Epilogue {
       ptx::load_matrices(slot + offsets_[part], pairs, tile_.is_swapped);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 addend = unpack<kDType>(pairs[i]);
+        const float2 addend = element_.unpack(pairs[i]);
         values[part * 8 + 2 * i] += addend.x;
         values[part * 8 + 2 * i + 1] += addend.y;
       }
@@ -187,11 +243,11 @@ class Epilogue {
     ring_.release_after_reading();
   }
 
-  __device__ __forceinline__ void write_chunk(const float (&values)[kChunkSums], bool is_whole) {
+  __device__ __forceinline__ void write_chunk(const float* values, bool is_whole) {
     std::uint32_t pairs[kParts][4];
 #pragma unroll
     for (int i = 0; i < kChunkSums / 2; ++i) {
-      pairs[i / 4][i % 4] = pack<kDType>(values[2 * i], values[2 * i + 1]);
+      pairs[i / 4][i % 4] = element_.pack(values[2 * i], values[2 * i + 1]);
     }
     const std::uint32_t buffer = writer_.acquire();
 #pragma unroll
@@ -205,6 +261,7 @@ class Epilogue {
   }
 
   const MathTask& tile_;
+  typename Kind::Element element_;
   const Chunks& chunks_;
   RingReader& ring_;
   ChunkWriter& writer_;

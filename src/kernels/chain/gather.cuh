@@ -20,13 +20,15 @@ class Gatherer {
       : block_(block), rows_(work.has_tile && gathers(block, work) ? work.rows - kFirstRow : 0) {
     if (!has_rows()) return;
     const ExpertOperands& experts = *block.experts;
-    const auto pieces_per_row = static_cast<std::uint32_t>(experts.x.row_stride / kPieceColumns);
+    const auto pieces_per_row = static_cast<std::uint32_t>(experts.x.row_stride / piece_columns());
     const int* tokens = experts.schedule.routing.token_of_row + work.first_row + kFirstRow;
     __syncwarp();  // The previous task's starts have been read.
 #pragma unroll
     for (int first = 0; first < kWarpgroupRows; first += 32) {
       const int row = first + block.lane;
-      starts()[row] = row < rows_ ? __ldcg(tokens + row) * pieces_per_row : ptx::kNoPiece;
+      const int token = row < rows_ ? __ldcg(tokens + row) : 0;
+      starts()[row] = row < rows_ ? token * pieces_per_row : ptx::kNoPiece;
+      own_tokens_[first / 32] = token;
     }
     __syncwarp();
   }
@@ -43,22 +45,23 @@ class Gatherer {
 #pragma unroll 1
     for (const int end = k + blocks; k < end;
          ++k, target += block_.parameters.stages[0].block_bytes) {
-      if ((k + 1) * kBlockK > static_cast<int>(block_.experts->x.columns)) {
-        load_last_block(target, k);
-      } else if (rows_ >= kWarpgroupRows) {
-        load_block</*kMayLack=*/false>(target, k);
-      } else {
-        load_block</*kMayLack=*/true>(target, k);
+      const int boxes = token_row_bytes(block_.precision) / kBlockRowBytes;
+#pragma unroll 1
+      for (int box = 0; box < boxes; ++box) {
+        load_box(target + box * block_.schedule().token_box_rows * kBlockRowBytes, k * boxes + box);
       }
+      if (block_.precision == Precision::kFp8) load_scales(target, k);
     }
     ptx::hold_for_pieces(filled);
     __syncwarp();
   }
 
  private:
-  static constexpr int kPieceColumns = 16 / kElementBytes;
   static constexpr int kFirstRow = kSide == kInputSide ? 0 : kWarpgroupRows;
 
+  [[nodiscard]] __device__ __forceinline__ int piece_columns() const {
+    return block_.precision == Precision::kFp8 ? 16 : 16 / kElementBytes;
+  }
   [[nodiscard]] __device__ __forceinline__ std::uint32_t* starts() const {
     return block_.shared.row_starts + kFirstRow;
   }
@@ -72,9 +75,33 @@ class Gatherer {
     return row * kBlockRowBytes + (piece() ^ row % 8) * 16;
   }
 
+  /// Box `k` is the k-th 128 bytes of each row.
+  __device__ __forceinline__ void load_box(std::uint32_t target, int k) const {
+    if ((k + 1) * 8 * piece_columns() > static_cast<int>(block_.experts->x.columns)) {
+      load_last_box(target, k);
+    } else if (rows_ >= kWarpgroupRows) {
+      load_whole_box</*kMayLack=*/false>(target, k);
+    } else {
+      load_whole_box</*kMayLack=*/true>(target, k);
+    }
+  }
+
+  __device__ __forceinline__ void load_scales(std::uint32_t target, int k) const {
+    const TokenScales& scales = block_.scales[0].input;
+#pragma unroll
+    for (int i = 0; i < kWarpgroupRows / 32; ++i) {
+      const int row = i * 32 + block_.lane;
+      if (row < rows_) {
+        ptx::load_word(block_.scales_at(target) + row * sizeof(float),
+                       scales.data + k * scales.stride + own_tokens_[i]);
+      }
+    }
+    __syncwarp();
+  }
+
   /// Of each 16 rows, a lane takes four adjacent ones.
   template <bool kMayLack>
-  __device__ __forceinline__ void load_block(std::uint32_t target, int k) const {
+  __device__ __forceinline__ void load_whole_box(std::uint32_t target, int k) const {
     const uint4* source = x() + (k * 8 + piece());
     const int own = block_.lane / 8 * 4;
     const auto* own_starts = reinterpret_cast<const uint4*>(starts() + own);
@@ -93,20 +120,22 @@ class Gatherer {
   }
 
   /// The columns past the end of x must be zeros.
-  __device__ __forceinline__ void load_last_block(std::uint32_t target, int k) const {
+  __device__ __forceinline__ void load_last_box(std::uint32_t target, int k) const {
     const int left =
-        static_cast<int>(block_.experts->x.columns) - k * kBlockK - piece() * kPieceColumns;
-    const int columns = max(0, min(left, kPieceColumns));
+        static_cast<int>(block_.experts->x.columns) - (k * 8 + piece()) * piece_columns();
+    const int columns = max(0, min(left, piece_columns()));
     const uint4* source = x() + (columns > 0 ? k * 8 + piece() : 0);
 #pragma unroll 1
     for (int first = 0; first < smaller(rows_, kWarpgroupRows); first += 4) {
       const int row = first + block_.lane / 8;
-      ptx::load_piece(target + offset_of(row), source, starts()[row], columns * kElementBytes);
+      ptx::load_piece(target + offset_of(row), source, starts()[row],
+                      columns * (16 / piece_columns()));
     }
   }
 
   const Block& block_;
   int rows_;
+  int own_tokens_[kWarpgroupRows / 32] = {};  ///< Whose scales this lane loads.
 };
 
 }  // namespace tilepipe::kernels

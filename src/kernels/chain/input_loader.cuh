@@ -3,6 +3,7 @@
 
 #include "kernels/chain/gather.cuh"
 #include "kernels/chain/ring.cuh"
+#include "kernels/chain/scale_loaders.cuh"
 #include "kernels/ptx/tma.cuh"
 
 namespace tilepipe::kernels {
@@ -128,20 +129,26 @@ class InputLoader {
     const bool has_few = block_.form == Form::kExperts && needed_rows <= kWarpgroupRows &&
                          needed_rows < schedule.token_box_rows;
     const int box_rows = has_few ? needed_rows : schedule.token_box_rows;
-    const Operand tokens{0, work.rows > 0 ? box_rows * kBlockRowBytes : 0, work.token_partner,
-                         policy_};
+    const Operand tokens{0, work.rows > 0 ? box_rows * token_row_bytes(block_.precision) : 0,
+                         work.token_partner, policy_};
     const CUtensorMap* map = has_few ? &block_.experts->few_inputs : &block_.input_map(work);
     const int first_token = block_.first_token(work);
+    const int step = block_k(block_.precision);
     const auto boxes = [&](int k, auto use) {
-      use(0, ptx::Box{map, k * kBlockK, first_token});
-      if (!has_few) return;
+#pragma unroll
+      for (int half = 0; half < token_row_bytes(block_.precision) / kBlockRowBytes; ++half) {
+        const int offset = half * schedule.token_box_rows * kBlockRowBytes;
+        const int column = k * step + half * kBlockK;
+        use(offset, ptx::Box{map, column, first_token});
+        if (!has_few) continue;
 #pragma unroll 1
-      for (int row = kFewRows; row < box_rows; row += kFewRows) {
-        use(row * kBlockRowBytes, ptx::Box{map, k * kBlockK, first_token + row});
+        for (int row = kFewRows; row < box_rows; row += kFewRows) {
+          use(offset + row * kBlockRowBytes, ptx::Box{map, column, first_token + row});
+        }
       }
     };
 
-    // An inlet has one flag for each K block.
+    const int link_flags_per_block = step / kLinkColumns;
     const bool has_inlet = block_.links != nullptr && block_.links->stages[work.stage].has_inlet;
     std::uint32_t* link_row =
         has_inlet ? block_.links->stages[work.stage].input_flags.row(work.row_tile) : nullptr;
@@ -151,7 +158,10 @@ class InputLoader {
     const auto flags_under = [&](int k_begin, int k_end) {
       if (has_norm) return norm_flags(schedule, block_.parameters.norm, work);
       if (!has_inlet) return input_flags(schedule, work, k_begin, k_end);
-      return link_row != nullptr && work.rows > 0 ? FlagRange{k_begin, k_end} : FlagRange{0, 0};
+      if (link_row == nullptr || work.rows == 0) return FlagRange{0, 0};
+      return FlagRange{
+          k_begin * link_flags_per_block,
+          smaller(k_end * link_flags_per_block, block_.links->stages[work.stage].input_flag_count)};
     };
 
     FlagRange flags = flags_under(work.k_begin, work.k_end);
@@ -161,11 +171,12 @@ class InputLoader {
         await_flags(next, flags, flags_under(k, smaller(k + depth, work.k_end)).end, link_row);
       }
       if (flags.begin < flags.end) {
-        const int blocks =
-            has_inlet ? flags.begin : blocks_before_flag(schedule, work, flags.begin);
+        const int blocks = has_inlet ? flags.begin / link_flags_per_block
+                                     : blocks_before_flag(schedule, work, flags.begin);
         k_ready = k + ((blocks - k) & -depth);
       }
-      ring_.stream(work, k, k_ready, tokens, boxes, [](int) {});
+      ring_.stream(
+          work, k, k_ready, tokens, boxes, [](int) {}, TokenScaleLoader(block_, work));
       k = k_ready;
     }
   }

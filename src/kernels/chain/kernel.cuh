@@ -12,6 +12,7 @@
 #include "kernels/chain/input_loader.cuh"
 #include "kernels/chain/main_loop.cuh"
 #include "kernels/chain/norm.cuh"
+#include "kernels/chain/row_scales.cuh"
 #include "kernels/chain/scheduler.cuh"
 #include "kernels/chain/split_sums.cuh"
 #include "kernels/chain/store_warp.cuh"
@@ -21,10 +22,12 @@ namespace tilepipe::kernels {
 
 // The first warpgroup's four warps, and how the 64K registers are shared out.
 enum Role : int { kWeightLoader, kInputLoader, kStoreWarp, kScheduler, kFirstMathWarp };
-template <Form kForm>
-inline constexpr int kHelperRegisters = kForm == Form::kExperts ? 56 : 40;
-template <Form kForm>
-inline constexpr int kMathRegisters = kForm == Form::kExperts ? 224 : 232;
+template <typename Kind>
+inline constexpr int kHelperRegisters = Kind::kPrecision != Precision::k16Bit ? 72
+                                        : Kind::kForm == Form::kExperts       ? 56
+                                                                              : 40;
+template <typename Kind>
+inline constexpr int kMathRegisters = (3 * 168 - kHelperRegisters<Kind>) / 2;
 
 __device__ __forceinline__ void sleep_ns(int duration_ns) {
   const std::uint64_t start_ns = now_ns();
@@ -33,17 +36,53 @@ __device__ __forceinline__ void sleep_ns(int duration_ns) {
   }
 }
 
-template <DType kDType, Form kForm>
+/// What turns a finisher's sums into output.
+template <typename Kind>
+struct Finisher {
+  __device__ __forceinline__ Finisher(const MathTask& tile, RingReader& ring, ChunkWriter& chunks)
+      : bias(tile), epilogue(tile, ring, chunks) {}
+
+  __device__ __forceinline__ void store(ptx::Sums& sums) {
+    bias.add_to(sums);
+    epilogue.store(sums);
+  }
+
+  TileBias<Kind> bias;
+  Epilogue<Kind> epilogue;
+};
+
+/// The FP8 loop leaves no registers to spare, so there it is built when it is needed.
+template <typename Kind>
+struct LateFinisher {
+  __device__ __forceinline__ LateFinisher(const MathTask& tile, RingReader& ring,
+                                          ChunkWriter& chunks)
+      : tile(tile), ring(ring), chunks(chunks) {
+    prefetch_row_scales(tile);
+  }
+
+  __device__ __forceinline__ void store(ptx::Sums& sums) {
+    Finisher<Kind> finisher(tile, ring, chunks);
+    apply_row_scales(tile, sums);
+    finisher.store(sums);
+  }
+
+  const MathTask& tile;
+  RingReader& ring;
+  ChunkWriter& chunks;
+};
+
+template <typename Kind>
 __device__ __forceinline__ void run_math_warp(const Block& block, int warp) {
   Mailbox mailbox(block);
   RingReader ring(block);
   ChunkWriter chunks(block);
-  Assignment next = run_norm_tasks<kDType>(block, mailbox, warp);
+  Assignment next = run_norm_tasks<Kind>(block, mailbox, warp);
   ptx::Sums sums = {};
   for (std::uint32_t task_number = 1; next.ticket != kNoTicket;
        ++task_number, next = mailbox.take_as_warp(block.lane)) {
-    if constexpr (kForm == Form::kExperts) {
-      if (block.combines(next.task)) return combine_to_the_end<kDType>(block, mailbox, next, warp);
+    if constexpr (Kind::kForm == Form::kExperts) {
+      if (block.combines(next.task))
+        return combine_to_the_end<typename Kind::Element>(block, mailbox, next, warp);
     }
     const Task& work = next.task;
     const auto mark = [&](std::uint64_t TaskRecord::*time) {
@@ -52,28 +91,27 @@ __device__ __forceinline__ void run_math_warp(const Block& block, int warp) {
     mark(&TaskRecord::taken_ns);
 
     const MathTask tile(block, work, warp);
-    const TileBias<kDType> bias(tile);
-    Epilogue<kDType, kForm> epilogue(tile, ring, chunks);
+    std::conditional_t<Kind::kPrecision == Precision::kFp8, LateFinisher<Kind>, Finisher<Kind>>
+        finisher(tile, ring, chunks);
     if (block.instrumented) {
       ring.wait_for_next();
       mark(&TaskRecord::first_data_ns);
     }
 
-    multiply<kDType, kForm>(tile, task_number, ring, sums);
+    multiply<Kind>(tile, task_number, ring, sums);
     mark(&TaskRecord::multiplied_ns);
 
-    if (work.is_finisher) add_partials(tile, ring, sums);
+    if (work.is_finisher) add_partials<Kind::kSums>(tile, ring, sums);
     mark(&TaskRecord::reduced_ns);
-    spoil_if_poisoned(block, sums);
+    spoil_if_poisoned<Kind>(block, sums);
     if (block.instrumented) {
       const Probe& probe = block.parameters.probe;
       if (probe.delays(work.stage, next.ticket)) sleep_ns(probe.delay_ns);
     }
     if (work.is_finisher) {
-      bias.add_to(sums);
-      epilogue.store(sums);
+      finisher.store(sums);
     } else {
-      store_partial(tile, chunks, sums);
+      store_partial<Kind::kSums>(tile, chunks, sums);
     }
     mark(&TaskRecord::stored_ns);
   }
@@ -86,18 +124,20 @@ __device__ __forceinline__ void prefetch_load_maps(const Block& block) {
   ptx::prefetch_map(block.maps[block.lane].weight);
 }
 
-template <DType kDType, typename Operands, bool kInstrumented>
+template <typename Element, Precision kPrecision, typename Operands, bool kInstrumented>
 __global__ __launch_bounds__(kChainThreads, 1) void chain_kernel(
     const __grid_constant__ ChainParameters parameters, const __grid_constant__ Operands operands) {
   extern __shared__ __align__(1024) std::uint8_t shared_bytes[];
   const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
   constexpr Form kForm = Operands::kForm;
+  using Kind = KernelKind<Element, kPrecision, kForm>;
   Block block{parameters,
               *reinterpret_cast<SharedStorage*>(shared_bytes),
               static_cast<int>(cuda::ptx::get_sreg_cluster_ctarank()),
               static_cast<int>(threadIdx.x % 32),
               kForm,
-              kInstrumented};
+              kInstrumented,
+              kPrecision};
   block.attach(operands);
 
   // Until wait_for_earlier_kernels(), only signal state and prefetch hints touch global memory.
@@ -119,13 +159,13 @@ __global__ __launch_bounds__(kChainThreads, 1) void chain_kernel(
   ptx::wait_for_cluster();
 
   if (warp < kFirstMathWarp) {
-    ptx::shrink_registers<kHelperRegisters<kForm>>();
+    ptx::shrink_registers<kHelperRegisters<Kind>>();
     if (warp == kScheduler) {
       if (ptx::elect_one()) scheduler.run();
     } else {
       ptx::wait_for_earlier_kernels();
       if (warp == kWeightLoader) {
-        run_weight_loader<kForm>(block);
+        run_weight_loader<Kind>(block);
       } else if (warp == kInputLoader) {
         InputLoader(block).run();
       } else if (ptx::elect_one()) {
@@ -133,22 +173,37 @@ __global__ __launch_bounds__(kChainThreads, 1) void chain_kernel(
       }
     }
   } else {
-    ptx::grow_registers<kMathRegisters<kForm>>();
+    ptx::grow_registers<kMathRegisters<Kind>>();
     ptx::wait_for_earlier_kernels();
-    run_math_warp<kDType, kForm>(block, warp - kFirstMathWarp);
+    run_math_warp<Kind>(block, warp - kFirstMathWarp);
   }
+}
+
+template <DType kDType, typename Operands, bool kInstrumented>
+const void* wide_kernel() {
+  return reinterpret_cast<const void*>(
+      &chain_kernel<FixedElement<kDType>, Precision::k16Bit, Operands, kInstrumented>);
 }
 
 template <DType kDType>
 const void* chain_kernel_for(ChainVariant variant) {
-  switch (variant) {
-    case ChainVariant::kShort:
-      return reinterpret_cast<const void*>(&chain_kernel<kDType, ShortOperands, false>);
-    case ChainVariant::kLong:
-      return reinterpret_cast<const void*>(&chain_kernel<kDType, LongOperands, false>);
-    default: break;
+  if (variant == ChainVariant::kShort) return wide_kernel<kDType, ShortOperands, false>();
+  if (variant == ChainVariant::kLong) return wide_kernel<kDType, LongOperands, false>();
+  return wide_kernel<kDType, LongOperands, true>();
+}
+
+template <Precision kPrecision>
+const void* quantized_kernel_for(ChainVariant variant) {
+  if (variant == ChainVariant::kShort) {
+    return reinterpret_cast<const void*>(
+        &chain_kernel<AnyElement, kPrecision, ScaledShortOperands, false>);
   }
-  return reinterpret_cast<const void*>(&chain_kernel<kDType, LongOperands, true>);
+  if (variant < ChainVariant::kExperts) {
+    return reinterpret_cast<const void*>(
+        &chain_kernel<AnyElement, kPrecision, ScaledLongOperands, true>);
+  }
+  return reinterpret_cast<const void*>(
+      &chain_kernel<AnyElement, kPrecision, ScaledExpertOperands, true>);
 }
 
 }  // namespace tilepipe::kernels

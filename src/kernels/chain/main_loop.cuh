@@ -1,22 +1,13 @@
 // The math warps' loop over K, for a width that each task chooses at run time.
 #pragma once
 
+#include "kernels/chain/fp8_loop.cuh"
 #include "kernels/chain/math_task.cuh"
+#include "kernels/chain/mxfp8_loop.cuh"
 #include "kernels/chain/ring.cuh"
 #include "kernels/ptx/wgmma.cuh"
 
 namespace tilepipe::kernels {
-
-/// A task's K range as one warpgroup sees it.
-struct Product {
-  int blocks;
-  int slot_depth;
-  int block_bytes;
-  /// Where the 64-row operand and the wide one would lie in a K block at the ring's start.
-  std::uint32_t rows_place;
-  std::uint32_t wide_place;
-  std::uint32_t keep;  ///< Adds to the sums rather than overwriting them.
-};
 
 template <DType kDType, Form kForm, int kWidth, bool kTransposed>
 __device__ __forceinline__ void multiply_as(const Product& product, RingReader& ring,
@@ -67,8 +58,27 @@ __device__ __forceinline__ void multiply_as(const Product& product, RingReader& 
   ptx::pin(sums);
 }
 
-/// Overwrites the first `product_width / 2` sums with the task's product.
 template <DType kDType, Form kForm>
+__device__ __forceinline__ void multiply_16_bit(const MathTask& tile, const Product& product,
+                                                RingReader& ring, ptx::Sums& sums) {
+  // The wait follows the switch, so that the loop's code is fetched while the data is on its way.
+  if (tile.block.weight_form(tile.work) == WeightForm::kTransposed) {
+    with_width<kBlockK>(tile.stage.product_width, [&](auto width) {
+      ring.wait_for_next();
+      multiply_as<kDType, kForm, width.value, true>(product, ring, sums);
+    });
+  } else {
+    with_width<kForm == Form::kChain ? kTokenWidthStep : kChunkColumns>(
+        tile.stage.product_width, [&](auto width) {
+          ring.wait_for_next();
+          multiply_as<kDType, kForm, width.value, false>(product, ring, sums);
+        });
+  }
+  ring.release();
+}
+
+/// Overwrites the first `product_width / 2` sums with the task's product.
+template <typename Kind>
 __device__ __forceinline__ void multiply(const MathTask& tile, std::uint32_t task_number,
                                          RingReader& ring, ptx::Sums& sums) {
   const int blocks = tile.work.k_end - tile.work.k_begin;
@@ -80,11 +90,12 @@ __device__ __forceinline__ void multiply(const MathTask& tile, std::uint32_t tas
   }
 
   const std::uint32_t tokens = ptx::shared_address(tile.block.shared.ring);
-  const std::uint32_t weights = tokens + tile.block.schedule().token_box_rows * kBlockRowBytes;
+  const std::uint32_t weights = tokens + tile.block.weight_offset();
   // The second warpgroup stops short of the last slots until the first is through them.
   const int late_blocks =
       ((blocks - 1) & (depth - 1)) + 1 + (tile.stage.plan.stagger_slots - 1) * depth;
-  const bool pauses = first_row > 0 && late_blocks > 0 && late_blocks < blocks;
+  const bool pauses = Kind::kPrecision != Precision::kMxfp8 && first_row > 0 && late_blocks > 0 &&
+                      late_blocks < blocks;
   Product product{
       pauses ? blocks - late_blocks : blocks,
       depth,
@@ -92,22 +103,19 @@ __device__ __forceinline__ void multiply(const MathTask& tile, std::uint32_t tas
       ptx::operand_place((tile.is_swapped ? weights : tokens) + first_row * kBlockRowBytes),
       ptx::operand_place(tile.is_swapped ? tokens : weights),
       0};
+  if constexpr (Kind::kPrecision != Precision::k16Bit) {
+#pragma unroll
+    for (int i = 0; i < Kind::kSums; ++i) sums[i] = 0;
+  }
 #pragma unroll 1
   for (;;) {
-    // The wait follows the switch, so that the loop's code is fetched while the data is on its way.
-    if (tile.block.weight_form(tile.work) == WeightForm::kTransposed) {
-      with_width<kBlockK>(tile.stage.product_width, [&](auto width) {
-        ring.wait_for_next();
-        multiply_as<kDType, kForm, width.value, true>(product, ring, sums);
-      });
+    if constexpr (Kind::kPrecision == Precision::kFp8) {
+      multiply_fp8<Kind::kForm>(tile, product, ring, sums);
+    } else if constexpr (Kind::kPrecision == Precision::kMxfp8) {
+      multiply_mxfp8<Kind::kForm>(tile, product, ring, sums);
     } else {
-      with_width<kForm == Form::kChain ? kTokenWidthStep : kChunkColumns>(
-          tile.stage.product_width, [&](auto width) {
-            ring.wait_for_next();
-            multiply_as<kDType, kForm, width.value, false>(product, ring, sums);
-          });
+      multiply_16_bit<Kind::Element::kDType, Kind::kForm>(tile, product, ring, sums);
     }
-    ring.release();
     if (!pauses || product.keep != 0) break;
     ptx::wait_for_count(tile.block.shared.leader_products, task_number);
     product.blocks = late_blocks;

@@ -39,12 +39,36 @@ struct MathTask {
   bool is_active;  ///< So has the warp itself.
 };
 
+/// A task's K range as one warpgroup sees it.
+struct Product {
+  int blocks;
+  int slot_depth;
+  int block_bytes;
+  /// Where the 64-row operand and the wide one would lie in a K block at the ring's start.
+  std::uint32_t rows_place;
+  std::uint32_t wide_place;
+  std::uint32_t keep;  ///< Adds to the sums rather than overwriting them.
+};
+
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
+
+/// Calls `action` with the format as a compile-time constant.
+template <typename Action>
+__device__ __forceinline__ void with_format(Fp8Format format, Action action) {
+  if (format == Fp8Format::kE4M3) {
+    action(Constant<Fp8Format::kE4M3>{});
+  } else {
+    action(Constant<Fp8Format::kE5M2>{});
+  }
+}
+
 /// Calls `action` with the width as a compile-time constant, by bisection over the multiples of
 /// kStep from kLow to kHigh.
 template <int kStep, int kLow = kStep, int kHigh = kMaxTileWidth, typename Action>
 __device__ __forceinline__ void with_width(int width, Action action) {
   if constexpr (kLow == kHigh) {
-    action(std::integral_constant<int, kLow>{});
+    action(Constant<kLow>{});
   } else {
     constexpr int kMiddle = (kLow + kHigh) / 2 / kStep * kStep;
     if (width <= kMiddle) {
@@ -69,12 +93,12 @@ class ChunkWriter {
 
   /// Returns the address of the next buffer once it is free.
   __device__ __forceinline__ std::uint32_t acquire() const {
-    ptx::wait_for_count(block_.shared.chunks_released, next_ + 1 - kChunkBuffers);
-    return ptx::shared_address(block_.shared.chunks[next_ % kChunkBuffers]);
+    ptx::wait_for_count(block_.shared.chunks_released, next_ + 1 - block_.chunk_buffers());
+    return ptx::shared_address(block_.shared.chunks[next_ % block_.chunk_buffers()]);
   }
 
   __device__ __forceinline__ void hand_over() {
-    block_.shared.chunk_filled[next_++ % kChunkBuffers].arrive_as_warp(block_.lane);
+    block_.shared.chunk_filled[next_++ % block_.chunk_buffers()].arrive_as_warp(block_.lane);
   }
 
  private:

@@ -1,5 +1,5 @@
-// A chain's first stage, if it has a norm. Only the math warps take part, so the weight loader
-// moves on and fills the ring meanwhile.
+// A chain's first stage, if it has a norm or FP8 activations. Only the math warps take part, so the
+// weight loader moves on and fills the ring meanwhile.
 #pragma once
 
 #include "kernels/chain/block.cuh"
@@ -8,7 +8,7 @@
 namespace tilepipe::kernels {
 
 /// Returns the first assignment that is not the norm's. No sums are live yet.
-template <DType kDType>
+template <typename Kind>
 __device__ __forceinline__ Assignment run_norm_tasks(const Block& block, Mailbox& mailbox,
                                                      int warp) {
   static_assert(kNormWarps == kMathWarps && kMaxNormRows == kNormWarps);
@@ -18,8 +18,9 @@ __device__ __forceinline__ Assignment run_norm_tasks(const Block& block, Mailbox
     if (!block.normalizes(next.task)) return next;
     if (!next.task.has_tile) continue;
     const int row_shift = parameters.norm.row_shift;
-    RowNormalizer<kDType>(parameters.norm.operands, next.task.row_tile << row_shift, row_shift,
-                          warp, block.lane)
+    RowNormalizer<typename Kind::Element, Kind::kPrecision == Precision::kFp8>(
+        block.dtype, parameters.norm.operands, next.task.row_tile << row_shift, row_shift, warp,
+        block.lane)
         .run(block.shared.norm_totals);
     meet_norm_warps();
     const bool is_dropped = block.instrumented && next.ticket == parameters.probe.dropped_ticket;

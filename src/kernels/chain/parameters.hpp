@@ -41,6 +41,7 @@ struct Chunks {
   int step;
   int warpgroup_step;  ///< From the first warpgroup's chunks to the second's, along the other side.
   int bytes;
+  int row_bytes;
 };
 
 struct StageOperands {
@@ -84,6 +85,7 @@ struct TensorMaps {
 
 struct LinkedStage {
   LinkFlags input_flags;
+  int input_flag_count;  ///< In one row of tiles.
   bool has_inlet;
   bool has_outlet_flags;
   std::uint8_t first_outlet;
@@ -94,6 +96,7 @@ struct LinkedOutlet {
   LinkFlags flags;
   int first_block;  ///< Of kLinkColumns, among the stage's.
   int block_count;
+  TokenScales scales;
 };
 
 /// Links (plan/links.hpp) as the kernel reads them. All zeros stands for none.
@@ -155,6 +158,37 @@ struct GroupOperands {
   GroupSchedule schedule;
 };
 
+/// Where a weight's scales lie. Strides count scales, and the rest is as in WeightScales.
+struct ScaleSource {
+  const void* data;
+  std::int64_t expert_stride;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+  int first_row;
+  std::int16_t row_step;
+  bool is_per_row;  ///< Such FP32 scales apply to the finished sums.
+};
+
+struct StageScales {
+  ScaleSource weight;
+  TokenScales input;
+  TokenScales output;  ///< Unless it has outlets.
+  int scale_columns;   ///< The MXFP8 scales in a row.
+  Fp8Format format;
+};
+
+/// The operands of a launch with quantised weights. Its kernel serves both 16-bit formats.
+template <typename Base, int kStages>
+struct WithScales : Base {
+  ScaleSource gate_scales;
+  StageScales scales[kStages];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
+  DType dtype;
+};
+
+using ScaledShortOperands = WithScales<ShortOperands, kShortChain>;
+using ScaledLongOperands = WithScales<LongOperands, kMaxLayers>;
+using ScaledExpertOperands = WithScales<ExpertOperands, kShortChain>;
+
 enum class ChainVariant : std::uint8_t {
   kShort,         ///< Takes (ChainParameters, ShortOperands).
   kLong,          ///< Takes (ChainParameters, LongOperands).
@@ -170,5 +204,8 @@ inline constexpr int kChainVariants = 6;
 const void* bf16_chain_kernel(ChainVariant variant);
 const void* fp16_chain_kernel(ChainVariant variant);
 const void* ragged_chain_kernel(DType dtype, ChainVariant variant);
+/// These take their operands WithScales, and have no kGroups.
+const void* fp8_chain_kernel(ChainVariant variant);
+const void* mxfp8_chain_kernel(ChainVariant variant);
 
 }  // namespace tilepipe::kernels

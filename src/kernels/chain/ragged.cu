@@ -6,12 +6,12 @@ namespace {
 template <DType kDType>
 const void* ragged_kernel_for(ChainVariant variant) {
   if (variant == ChainVariant::kExperts) {
-    return reinterpret_cast<const void*>(&chain_kernel<kDType, ExpertOperands, false>);
+    return wide_kernel<kDType, ExpertOperands, false>();
   }
   if (variant == ChainVariant::kInstrumentedExperts) {
-    return reinterpret_cast<const void*>(&chain_kernel<kDType, ExpertOperands, true>);
+    return wide_kernel<kDType, ExpertOperands, true>();
   }
-  return reinterpret_cast<const void*>(&chain_kernel<kDType, GroupOperands, true>);
+  return wide_kernel<kDType, GroupOperands, true>();
 }
 
 }  // namespace

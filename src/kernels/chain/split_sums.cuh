@@ -13,6 +13,7 @@ __device__ __forceinline__ int partial_group_stride(const MathTask& tile) {
   return tile.block.schedule().partial_rows / kWarpRows * 32;
 }
 
+template <int kSums>
 __device__ __forceinline__ void store_partial(const MathTask& tile, ChunkWriter& chunks,
                                               const ptx::Sums& sums) {
   chunks.begin(tile, 1);
@@ -24,7 +25,7 @@ __device__ __forceinline__ void store_partial(const MathTask& tile, ChunkWriter&
     const int stride = partial_group_stride(tile);
     const int groups = tile.stage.product_width / 8;
 #pragma unroll
-    for (int group = 0; group < kMaxTileWidth / 8; ++group) {
+    for (int group = 0; group < kSums / 4; ++group) {
       if (group % kChunkGroups == 0 && group >= groups) break;
       const float* source = sums + group * 4;
       if (group < groups)
@@ -36,6 +37,7 @@ __device__ __forceinline__ void store_partial(const MathTask& tile, ChunkWriter&
 }
 
 /// In the order of the pieces, so the result does not depend on timing.
+template <int kSums>
 __device__ __forceinline__ void add_partials(const MathTask& tile, RingReader& ring,
                                              ptx::Sums& sums) {
   const int slots = partial_slots_per_piece(tile.stage);
@@ -45,7 +47,7 @@ __device__ __forceinline__ void add_partials(const MathTask& tile, RingReader& r
 #pragma unroll 1
   for (int split = 0; split < tile.work.split; ++split) {
 #pragma unroll
-    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+    for (int chunk = 0; chunk < kSums / kChunkSums; ++chunk) {
       if (chunk >= slots) break;
       ring.wait_for_next();
       const auto* source =

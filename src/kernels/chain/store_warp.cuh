@@ -48,14 +48,17 @@ __device__ __forceinline__ void publish_to_outlets(const Block& block, const Tas
 __device__ __forceinline__ void store_expert_rows(const Block& block, const Task& work,
                                                   int warpgroup, int chunk, std::uint32_t source) {
   const StageMaps& maps = block.maps[work.stage];
-  const int rows = round_up(work.rows, kExpertRowStep) - warpgroup * kWarpgroupRows;
-  if (rows >= smaller(block.schedule().token_box_rows, kWarpgroupRows)) {
+  const Chunks& chunks = block.operands(work).chunks;
+  const int rows = round_up(work.rows, kExpertRowStep) -
+                   (block.is_swapped() ? chunk * chunks.step : warpgroup * kWarpgroupRows);
+  const int row_bytes = block.is_swapped() ? chunks.row_bytes : kBlockRowBytes;
+  if (rows * row_bytes >= chunks.bytes) {
     return ptx::store_box(block.chunk_box(maps.output, work, warpgroup, chunk), source);
   }
   const ptx::Box first = block.chunk_box(maps.output_tail, work, warpgroup, chunk);
 #pragma unroll 1
   for (int row = 0; row < rows; row += kExpertRowStep) {
-    ptx::store_box({first.map, first.inner, first.outer + row}, source + row * kBlockRowBytes);
+    ptx::store_box({first.map, first.inner, first.outer + row}, source + row * row_bytes);
   }
 }
 
@@ -86,9 +89,9 @@ __device__ __forceinline__ void run_store_warp(const Block& block) {
     for (int warpgroup = 0; warpgroup < block.warpgroups(work); ++warpgroup) {
 #pragma unroll 1
       for (int chunk = 0; chunk < count; ++chunk) {
-        const std::uint32_t buffer = chunk_count % kChunkBuffers;
+        const std::uint32_t buffer = chunk_count % block.chunk_buffers();
         const CUtensorMap& map = chunk < chunks.whole_count ? whole_map : tail_map;
-        shared.chunk_filled[buffer].wait(chunk_count / kChunkBuffers);
+        shared.chunk_filled[buffer].wait(chunk_count / block.chunk_buffers());
         if (work.is_finisher) {
           const std::uint32_t source = ptx::shared_address(shared.chunks[buffer]);
           if (has_outlets) {

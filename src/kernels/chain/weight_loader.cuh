@@ -3,6 +3,7 @@
 
 #include "kernels/chain/gather.cuh"
 #include "kernels/chain/ring.cuh"
+#include "kernels/chain/scale_loaders.cuh"
 #include "kernels/ptx/tma.cuh"
 
 namespace tilepipe::kernels {
@@ -25,12 +26,13 @@ __device__ __forceinline__ void with_weight_boxes(const Block& block, const Task
   const int columns = block.stage(work).tile_columns.value;
   const int up_offset = block.is_gated(work) ? columns * kBlockRowBytes : 0;
   const WeightForm form = block.weight_form(work);
+  const int step = block_k(block.precision);
   if (form == WeightForm::kPlain) {
-    action([&](int k, auto use) { use(0, box(weight, k * kBlockK, first)); });
-  } else if (form == WeightForm::kGateThenUp) {
+    action([&](int k, auto use) { use(0, box(weight, k * step, first)); });
+  } else if (form == WeightForm::kGateThenUp || block.is_quantized()) {
     action([&](int k, auto use) {
-      use(0, box(gate, k * kBlockK, first));
-      use(up_offset, box(weight, k * kBlockK, first));
+      use(0, box(gate, k * step, first));
+      use(up_offset, box(weight, k * step, first));
     });
   } else if (kForm == Form::kChain && form == WeightForm::kInterleaved) {
     action([&](int k, auto use) { use(0, ptx::InterleavedBox{weight, k * kBlockK, first / 8}); });
@@ -98,8 +100,9 @@ __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
 }
 
 /// One warp plays it.
-template <Form kForm>
+template <typename Kind>
 __device__ __forceinline__ void run_weight_loader(const Block& block) {
+  constexpr Form kForm = Kind::kForm;
   // The next ticket is asked for this many slots before a task's end, to hide the draw, and for
   // experts the look at the routing too.
   constexpr int kSlotsAhead = kForm == Form::kExperts ? 3 : 2;
@@ -117,7 +120,7 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
     }
     const StageSchedule& stage = block.stage(work);
 
-    const Operand weights{block.schedule().token_box_rows * kBlockRowBytes,
+    const Operand weights{block.weight_offset(),
                           work.needs_weights ? stage.plan.tile_width * kBlockRowBytes : 0,
                           work.weight_partner, ptx::cache_policy(stage.plan.stream_weights)};
     ring.set_window(stage.plan.window_kib * 1024);
@@ -129,8 +132,13 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
       if (k >= ask_from) ask_from = work.k_end;
     };
     const Gatherer<kWeightSide> gatherer(block, work);
+    const WeightScaleLoader<Kind::kPrecision> load_scales(block, work);
+    const auto gather = [&](std::uint32_t slot, ptx::Barrier& filled, int k, int blocks) {
+      gatherer(slot, filled, k, blocks);
+      load_scales(slot, filled, k, blocks);
+    };
     with_weight_boxes<kForm>(block, work, [&](auto boxes) {
-      ring.stream(work, work.k_begin, work.k_end, weights, boxes, ask_in_time, gatherer);
+      ring.stream(work, work.k_begin, work.k_end, weights, boxes, ask_in_time, gather);
     });
 
     const auto leave_to_input_loader = [&](int slots, int bytes) {

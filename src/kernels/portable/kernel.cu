@@ -127,8 +127,9 @@ template <DType kDType>
 __device__ __forceinline__ void run_norm(const Block& block) {
   static_assert(kNormWarps == kWarps);
   const NormSchedule& norm = block.parameters.norm;
-  RowNormalizer<kDType>(norm.operands, block.shared.task.row_tile << norm.row_shift, norm.row_shift,
-                        ptx::thread_number() / 32, ptx::thread_number() % 32)
+  RowNormalizer<FixedElement<kDType>, false>(
+      kDType, norm.operands, block.shared.task.row_tile << norm.row_shift, norm.row_shift,
+      ptx::thread_number() / 32, ptx::thread_number() % 32)
       .run(block.shared.norm_totals);
 }
 

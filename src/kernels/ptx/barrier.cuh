@@ -43,6 +43,13 @@ class Barrier {
                  : "memory");
   }
 
+  /// Adds to the bytes that the phase waits for. Call it before this thread's own arrival.
+  __device__ __forceinline__ void expect(std::uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
   /// Arrives at block `rank`'s barrier. It hands over no data: cuda::ptx's form does, and pays for
   /// that with a fence.
   __device__ __forceinline__ void arrive_in(int rank) {

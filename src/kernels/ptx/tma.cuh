@@ -133,6 +133,18 @@ __device__ __forceinline__ void load_piece(std::uint32_t target, const uint4* pi
       : "memory");
 }
 
+/// Starts copying a word, with zeros past its first `bytes`. L1 keeps its neighbours.
+__device__ __forceinline__ void load_word(std::uint32_t target, const void* source,
+                                          std::uint32_t bytes = 4) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(target),
+               "l"(__cvta_generic_to_global(source)), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void prefetch_line(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
+}
+
 /// 16 bytes, past L1. A predicate rather than a branch lets many be in flight.
 __device__ __forceinline__ uint4 load_or_zero(const void* source, bool is_wanted) {
   uint4 piece{};
@@ -157,6 +169,10 @@ __device__ __forceinline__ void load_bytes(std::uint32_t target, const void* sou
           "r"(target),
       "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(barrier.address())
       : "memory");
+}
+
+__device__ __forceinline__ void store_shared(std::uint32_t target, std::uint16_t bits) {
+  asm volatile("st.shared.u16 [%0], %1;" ::"r"(target), "h"(bits) : "memory");
 }
 
 /// Starts a store. Elements out of range are dropped.
