@@ -63,7 +63,7 @@ double RaggedTestbed::error_of(const Recording& recording, double duration_us) {
   return error();
 }
 
-ExpertTestbed::ExpertTestbed(ExpertData data)
+ExpertTestbed::ExpertTestbed(ExpertData data, const Options& options)
     : RaggedTestbed(data.device, data.rotations), data_(std::move(data)) {
   const HostRouting& routing = data_.routing;
   const auto upload = [&](const auto& values) {
@@ -83,7 +83,9 @@ ExpertTestbed::ExpertTestbed(ExpertData data)
     rotations_.push_back(make_experts(arguments));
   }
   shape_ = routing.tokens > 0 ? planned_shape(rotations_.back()) : shape_of(rotations_.back());
-  allocate_workspace(workspace_size(rotations_.back(), {.device = device()}));
+  allocate_workspace(
+      std::max(workspace_size(rotations_.back(), {.device = device()}),
+               workspace_size(rotations_.back(), {.device = device(), .options = options})));
   reference_.emplace(device(), rotations_.back(), routing.choices());
 }
 

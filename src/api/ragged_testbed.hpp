@@ -61,12 +61,16 @@ class RaggedTestbed {
 
 class ExpertTestbed : public RaggedTestbed {
  public:
-  explicit ExpertTestbed(ExpertData data);
+  /// Its workspace serves the default options and these, which may dequantise the weights.
+  explicit ExpertTestbed(ExpertData data, const Options& options = {});
 
   /// What its calls are planned for.
   [[nodiscard]] const ExpertShape& shape() const { return shape_; }
   [[nodiscard]] const HostRouting& routing() const { return data_.routing; }
   [[nodiscard]] Route route(const Options& options) const override;
+  /// The call whose result is checked.
+  [[nodiscard]] const Experts& experts() const { return rotations_.back(); }
+  [[nodiscard]] double error_limit() const { return reference_->limit(); }
 
   /// The last call's result, row-major. It waits for the device.
   [[nodiscard]] std::vector<std::uint16_t> output() const;

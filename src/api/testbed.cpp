@@ -10,7 +10,8 @@ namespace {
 std::size_t workspace_for_either_route(Device device, const Chain& chain) {
   const std::size_t bytes = workspace_size(chain, {.device = device});
   if constexpr (TILEPIPE_HAS_CUDA) {
-    if (!device.is_cpu()) return std::max(bytes, gpu::cublaslt_workspace_size(chain));
+    if (!device.is_cpu() && !chain.layers().front().scales)
+      return std::max(bytes, gpu::cublaslt_workspace_size(chain));
   }
   return bytes;
 }
@@ -31,7 +32,7 @@ Testbed::Testbed(RandomBlock& block, const Timer& timer, std::int64_t tokens)
       weight_sets_(block.weight_sets(tokens)),
       chain_(block.chain(weight_sets_ - 1, tokens)),
       reference_(block.device(), chain_),
-      workspace_(block.device(), workspace_for_either_route(block.device(), chain_)) {}
+      workspaces_{Buffer(block.device(), workspace_for_either_route(block.device(), chain_))} {}
 
 Recording Testbed::record(const Options& options, const std::optional<Tuned>& forced) {
   return record_calls(options, [forced](const Chain& chain, const Execution& execution) {
@@ -46,15 +47,18 @@ Recording Testbed::record_probed(const Options& options, const Plan& plan, const
 }
 
 Recording Testbed::record_calls(const Options& options, const Call& call) {
-  return timer_.record(weight_sets_, [this, options, call](CUstream_st* stream, int weight_set) {
-    call(block_.chain(weight_set, chain_.x.rows),
-         {block_.device(), stream, {workspace_.data(), workspace_.bytes()}, options});
+  const std::size_t bytes = workspace_size(chain_, {.device = block_.device(), .options = options});
+  if (bytes > workspaces_.back().bytes()) workspaces_.emplace_back(block_.device(), bytes);
+  const Workspace workspace{workspaces_.back().data(), workspaces_.back().bytes()};
+  return timer_.record(weight_sets_, [this, options, call, workspace](CUstream_st* stream,
+                                                                      int weight_set) {
+    call(block_.chain(weight_set, chain_.x.rows), {block_.device(), stream, workspace, options});
   });
 }
 
 double Testbed::error_of(const Recording& recording, double duration_us) {
   block_.poison_output();
-  workspace_.fill(0xFF);
+  for (Buffer& workspace : workspaces_) workspace.fill(0xFF);
   recording(duration_us);
   return reference_.error();
 }

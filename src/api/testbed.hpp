@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <vector>
 
 #include "plan/probe.hpp"
 #include "tune/cache.hpp"
@@ -27,6 +28,8 @@ class Testbed {
   /// shows: once, or for about `duration_us`. Returns the relative error of the last call.
   double error_of(const Recording& recording, double duration_us = 0);
 
+  [[nodiscard]] double error_limit() const { return reference_.limit(); }
+
   /// The call whose result is checked.
   [[nodiscard]] const Chain& chain() const { return chain_; }
 
@@ -40,7 +43,8 @@ class Testbed {
   int weight_sets_;
   Chain chain_;
   SpotCheck reference_;
-  Buffer workspace_;
+  /// A recording keeps the last one of its time. Another is added when a route needs more.
+  std::vector<Buffer> workspaces_;
 };
 
 }  // namespace tilepipe

@@ -1,10 +1,30 @@
 #pragma once
 
+#include <optional>
+
+#include "core/chain.hpp"
 #include "tilepipe/quantize.hpp"
 
 namespace tilepipe {
 
-/// These throw InvalidArgument.
+/// A kind of quantised weight.
+struct Quantization {
+  Recipe recipe = Recipe::kFp8Block;
+  Fp8Format format = Fp8Format::kE4M3;
+
+  friend bool operator==(const Quantization&, const Quantization&) = default;
+};
+
+inline Precision precision_of(const std::optional<Quantization>& kind) {
+  if (!kind) return Precision::k16Bit;
+  return kind->recipe == Recipe::kMxfp8 ? Precision::kMxfp8 : Precision::kFp8;
+}
+
+inline WideType wide_type(DType dtype) {
+  return dtype == DType::kBFloat16 ? WideType::kBFloat16 : WideType::kFloat16;
+}
+
+/// They throw InvalidArgument.
 void validate(const QuantizeArguments& arguments);
 void validate(const DequantizeArguments& arguments);
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/chain.hpp"
 #include "core/fp8.hpp"
 
 namespace tilepipe::fp8 {
@@ -57,6 +58,15 @@ TILEPIPE_HOST_DEVICE float scale_of(const ConstScales& scales, Position at) {
   return scales.recipe == Recipe::kMxfp8
              ? decode_e8m0(static_cast<const std::uint8_t*>(scales.data)[offset])
              : static_cast<const float*>(scales.data)[offset];
+}
+
+/// A quantised weight's value, in FP32.
+TILEPIPE_HOST_DEVICE float value_of(const ConstMatrix& weight, const WeightScales& scales,
+                                    std::int64_t row, std::int64_t column) {
+  const auto* bytes = static_cast<const std::uint8_t*>(weight.data);
+  return decode(scales.scales.format,
+                bytes[row * weight.row_stride + column * weight.column_stride]) *
+         scale_of(scales.scales, {0, scales.first_row + row * scales.row_step, column});
 }
 
 }  // namespace tilepipe::fp8

@@ -3,6 +3,7 @@
 #include "cuda/memory.hpp"
 #include "cuda/runtime.hpp"
 #include "kernels/measuring.hpp"
+#include "kernels/quantize.hpp"
 
 namespace tilepipe::gpu {
 namespace {
@@ -32,6 +33,12 @@ void fill_random(Device device, DType dtype, void* values, std::int64_t count, f
   require(cudaDeviceSynchronize(), "making random data");
 }
 
+void quantize_and_wait(Device device, const QuantizeArguments& arguments) {
+  const CurrentDevice current(device.gpu);
+  require(kernels::launch_conversion(arguments, nullptr), "quantising random data");
+  require(cudaDeviceSynchronize(), "quantising random data");
+}
+
 std::vector<float> gather_rows(Device device, DType dtype, const ConstMatrix& matrix,
                                std::span<const std::int64_t> rows) {
   return compute(
@@ -41,11 +48,13 @@ std::vector<float> gather_rows(Device device, DType dtype, const ConstMatrix& ma
 }
 
 std::vector<float> reference_product(Device device, DType dtype, std::span<const float> input,
-                                     const ConstMatrix& weight) {
+                                     const ConstMatrix& weight,
+                                     const std::optional<WeightScales>& scales) {
   const std::int64_t row_count = std::ssize(input) / weight.columns;
   return compute(
       device, input, row_count * weight.rows, [&](const float* gpu_input, float* result) {
-        return kernels::launch_reference_product(dtype, gpu_input, row_count, weight, result);
+        return kernels::launch_reference_product(dtype, gpu_input, row_count, weight,
+                                                 scales.value_or(WeightScales{}), result);
       });
 }
 

@@ -3,15 +3,20 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "tilepipe/types.hpp"
+#include "core/chain.hpp"
+#include "tilepipe/quantize.hpp"
 
 namespace tilepipe::gpu {
 
 void fill_random(Device device, DType dtype, void* values, std::int64_t count, float scale,
                  std::uint32_t seed);
+
+/// The arguments must be valid.
+void quantize_and_wait(Device device, const QuantizeArguments& arguments);
 
 /// The given rows of a matrix, row-major.
 std::vector<float> gather_rows(Device device, DType dtype, const ConstMatrix& matrix,
@@ -19,6 +24,7 @@ std::vector<float> gather_rows(Device device, DType dtype, const ConstMatrix& ma
 
 /// Row-major `input` times the transpose of `weight`, in plain FP32.
 std::vector<float> reference_product(Device device, DType dtype, std::span<const float> input,
-                                     const ConstMatrix& weight);
+                                     const ConstMatrix& weight,
+                                     const std::optional<WeightScales>& scales);
 
 }  // namespace tilepipe::gpu

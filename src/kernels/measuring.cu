@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "core/scales.hpp"
 #include "kernels/element.cuh"
 #include "kernels/measuring.hpp"
 #include "kernels/random_normal.hpp"
@@ -44,12 +45,16 @@ __global__ void gather_rows(DType dtype, ConstMatrix matrix, const std::int64_t*
 // One thread for each result. It shares no code with the kernels that it checks.
 __global__ void __launch_bounds__(kTile* kTile)
     reference_product(DType dtype, const float* input, std::int64_t row_count, ConstMatrix weight,
-                      float* result) {
+                      WeightScales scales, float* result) {
   __shared__ float input_tile[kTile][kTile];
   __shared__ float weight_tile[kTile][kTile + 1];  // The padding avoids bank conflicts.
   const std::int64_t row = std::int64_t{blockIdx.y} * kTile + threadIdx.y;
   const std::int64_t first_output = std::int64_t{blockIdx.x} * kTile;
   const std::int64_t loaded_output = first_output + threadIdx.y;
+  const auto weight_at = [&](std::int64_t k) {
+    return scales.scales.data == nullptr ? element(dtype, weight, loaded_output, k)
+                                         : fp8::value_of(weight, scales, loaded_output, k);
+  };
 
   float sum = 0;
   for (std::int64_t first_k = 0; first_k < weight.columns; first_k += kTile) {
@@ -58,7 +63,7 @@ __global__ void __launch_bounds__(kTile* kTile)
     input_tile[threadIdx.y][threadIdx.x] =
         inside && row < row_count ? input[row * weight.columns + k] : 0.0F;
     weight_tile[threadIdx.y][threadIdx.x] =
-        inside && loaded_output < weight.rows ? element(dtype, weight, loaded_output, k) : 0.0F;
+        inside && loaded_output < weight.rows ? weight_at(k) : 0.0F;
     __syncthreads();
     for (int i = 0; i < kTile; ++i) sum += input_tile[threadIdx.y][i] * weight_tile[threadIdx.x][i];
     __syncthreads();
@@ -88,10 +93,12 @@ cudaError_t launch_gather_rows(DType dtype, const ConstMatrix& matrix, const std
 }
 
 cudaError_t launch_reference_product(DType dtype, const float* input, std::int64_t row_count,
-                                     const ConstMatrix& weight, float* result) {
+                                     const ConstMatrix& weight, const WeightScales& scales,
+                                     float* result) {
   const cudaLaunchConfig_t launch{.gridDim = dim3(tiles(weight.rows), tiles(row_count)),
                                   .blockDim = dim3(kTile, kTile)};
-  return cudaLaunchKernelEx(&launch, reference_product, dtype, input, row_count, weight, result);
+  return cudaLaunchKernelEx(&launch, reference_product, dtype, input, row_count, weight, scales,
+                            result);
 }
 
 cudaError_t launch_spacer(unsigned* counter, cudaStream_t stream) {

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "tilepipe/types.hpp"
+#include "core/chain.hpp"
 
 namespace tilepipe::kernels {
 
@@ -17,9 +17,11 @@ cudaError_t launch_fill_random(DType dtype, void* values, std::int64_t count, fl
 cudaError_t launch_gather_rows(DType dtype, const ConstMatrix& matrix, const std::int64_t* rows,
                                std::int64_t row_count, float* result);
 
-/// result[i][j] = the sum over k of input[i][k] * weight[j][k], on the default stream.
+/// result[i][j] = the sum over k of input[i][k] * weight[j][k], on the default stream. The weight
+/// is quantised unless the data of its scales is null.
 cudaError_t launch_reference_product(DType dtype, const float* input, std::int64_t row_count,
-                                     const ConstMatrix& weight, float* result);
+                                     const ConstMatrix& weight, const WeightScales& scales,
+                                     float* result);
 
 /// One thread that adds to the counter: the least that could lie between two blocks of a model.
 cudaError_t launch_spacer(unsigned* counter, cudaStream_t stream);

@@ -43,6 +43,12 @@ HostRouting skewed_routing(const ExpertShape& shape) {
   return routing;
 }
 
+ExpertSpec quantized(ExpertSpec spec, const std::optional<Quantization>& kind) {
+  spec.quantization = kind;
+  spec.shape.chain = with_precision(spec.shape.chain, precision_of(kind));
+  return spec;
+}
+
 ExpertData random_experts(Device device, const ExpertSpec& spec) {
   const ExpertShape& shape = spec.shape;
   refuse_vast_experts(shape);
@@ -54,7 +60,14 @@ ExpertData random_experts(Device device, const ExpertSpec& spec) {
     if (rows > 0) fill_random(device, spec.dtype, buffer, scale, seed);
     return ConstMatrix{buffer.data(), rows, columns, stride};
   };
-  const auto add_weights = [&](const LayerShape& layer) {
+  const auto add_weights = [&](const LayerShape& layer, std::optional<ConstScales>& scales) {
+    if (spec.quantization) {
+      const QuantizedWeights made =
+          random_quantized(device, *spec.quantization, shape.experts, layer.weight_rows(),
+                           layer.inputs, data.buffers);
+      scales = made.scales;
+      return made.bytes;
+    }
     const std::int64_t rows = layer.transposed ? layer.inputs : layer.weight_rows();
     const std::int64_t columns = layer.transposed ? layer.weight_rows() : layer.inputs;
     ConstMatrix one =
@@ -70,10 +83,10 @@ ExpertData random_experts(Device device, const ExpertSpec& spec) {
   const LayerShape& second = shape.chain.layers()[1];
   data.arguments = {.dtype = spec.dtype,
                     .x = add(shape.chain.tokens, first.inputs, 1.0F),
-                    .gate_up = add_weights(first),
-                    .down = add_weights(second),
                     .activation = first.activation,
                     .gated = first.gated};
+  data.arguments.gate_up = add_weights(first, data.arguments.gate_up_scales);
+  data.arguments.down = add_weights(second, data.arguments.down_scales);
   if (spec.biased) {
     data.arguments.gate_up_bias = add(shape.experts, first.weight_rows(), kBiasScale);
     data.arguments.down_bias = add(shape.experts, second.outputs, kBiasScale);

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "core/experts.hpp"
+#include "core/quantization.hpp"
 #include "cuda/memory.hpp"
 
 namespace tilepipe {
@@ -40,7 +42,11 @@ struct ExpertSpec {
   DType dtype = DType::kBFloat16;
   ExpertShape shape = {};
   bool biased = false;
+  /// Of both weights. Set it with quantized(), which gives the shape its precision.
+  std::optional<Quantization> quantization = std::nullopt;
 };
+
+ExpertSpec quantized(ExpertSpec spec, const std::optional<Quantization>& kind);
 
 /// Scaled and padded as a RandomBlock is, with a skewed routing.
 ExpertData random_experts(Device device, const ExpertSpec& spec);

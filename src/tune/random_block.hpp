@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "core/quantization.hpp"
 #include "core/shape.hpp"
 #include "cuda/memory.hpp"
 
@@ -17,6 +19,17 @@ int cold_weight_sets(const ChainShape& shape);
 /// Roughly normal values times `scale`, the same for one seed on every device.
 void fill_random(Device device, DType dtype, const Buffer& buffer, float scale, std::uint32_t seed);
 
+struct QuantizedWeights {
+  ConstMatrices bytes;
+  ConstScales scales;
+};
+
+/// `count` random weights in padded rows, which keep the size of a token. Their blocks differ in
+/// size, so that a wrong scale shows. Their memory is appended to `buffers`.
+QuantizedWeights random_quantized(Device device, Quantization kind, std::int64_t count,
+                                  std::int64_t rows, std::int64_t columns,
+                                  std::vector<Buffer>& buffers);
+
 /// A chain without its data.
 struct BlockSpec {
   DType dtype = DType::kBFloat16;
@@ -25,7 +38,11 @@ struct BlockSpec {
   bool residual = false;
   /// The gate lies right before the other half in memory, as serving engines keep it.
   bool merged_gate = true;
+  /// Of every weight. Set it with quantized(), which gives the shape its precision.
+  std::optional<Quantization> quantization = std::nullopt;
 };
+
+BlockSpec quantized(BlockSpec spec, const std::optional<Quantization>& kind);
 
 /// Owns x, out and several sets of weights. The values are roughly normal, and scaled so that every
 /// layer's output is near one. Every operand is aligned and padded, so no call has to copy it.

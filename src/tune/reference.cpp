@@ -2,13 +2,16 @@
 
 #include <Eigen/Core>
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <map>
 #include <numbers>
 #include <numeric>
+#include <utility>
 
 #include "core/number_format.hpp"
+#include "core/scales.hpp"
 #include "core/view.hpp"
 #include "cuda/measuring.hpp"
 
@@ -52,17 +55,31 @@ std::vector<float> gather_rows(Device device, DType dtype, const ConstMatrix& ma
   return result;
 }
 
+std::vector<float> weight_panel(DType dtype, const ConstMatrix& weight,
+                                const std::optional<WeightScales>& scales, const Rows& rows) {
+  if (!scales) return gather_rows(Device::cpu(), dtype, weight, rows);
+  std::vector<float> panel;
+  panel.reserve(rows.size() * weight.columns);
+  for (const std::int64_t row : rows) {
+    for (std::int64_t column = 0; column < weight.columns; ++column) {
+      panel.push_back(fp8::value_of(weight, *scales, row, column));
+    }
+  }
+  return panel;
+}
+
 std::vector<float> product(Device device, DType dtype, const std::vector<float>& input,
-                           std::int64_t row_count, const ConstMatrix& weight) {
+                           std::int64_t row_count, const ConstMatrix& weight,
+                           const std::optional<WeightScales>& scales) {
   if constexpr (TILEPIPE_HAS_CUDA) {
-    if (!device.is_cpu()) return gpu::reference_product(device, dtype, input, weight);
+    if (!device.is_cpu()) return gpu::reference_product(device, dtype, input, weight, scales);
   }
   std::vector<float> result(row_count * weight.rows);
   Eigen::Map<FloatMatrix> sums(result.data(), row_count, weight.rows);
   const Eigen::Map<const FloatMatrix> left(input.data(), row_count, weight.columns);
   for (std::int64_t first = 0; first < weight.rows; first += kPanelRows) {
     const std::int64_t count = std::min(kPanelRows, weight.rows - first);
-    const std::vector<float> panel = gather_rows(device, dtype, weight, row_range(first, count));
+    const std::vector<float> panel = weight_panel(dtype, weight, scales, row_range(first, count));
     const Eigen::Map<const FloatMatrix> right(panel.data(), count, weight.columns);
     sums.middleCols(first, count).noalias() = left * right.transpose();
   }
@@ -85,20 +102,79 @@ float textbook(Activation activation, float v) {
   return v;
 }
 
-std::vector<float> reference_rows(Device device, const Chain& chain, const Rows& rows) {
+/// What becomes of the activations ahead of an FP8 layer. A reference holds the results of the
+/// first few of these, one after the other.
+enum Variant : std::uint8_t {
+  kRounded,     ///< To E4M3, as our kernels do.
+  kUnrounded,   ///< As on a route that dequantises the weights.
+  kNudgedUp,    ///< Rounded after they have grown by as much as a right sum may be off.
+  kNudgedDown,  ///< Or shrunk.
+  kVariants,
+};
+
+bool rounds_its_input(const Layer& layer) {
+  if (layer.precision() != Precision::kFp8) return false;
+  return !layer.gate || (precision_of(layer.gate_scales) == Precision::kFp8 &&
+                         layer.gate_scales->scales.format == layer.scales->scales.format);
+}
+
+int variants_for(const Chain& chain) {
+  return std::ranges::any_of(chain.layers(), rounds_its_input) ? kVariants : 1;
+}
+
+void round_to_fp8(std::span<float> row, float nudge) {
+  while (!row.empty()) {
+    const auto group = row.first(std::min<std::size_t>(row.size(), kTokenScaleValues));
+    float peak = 0;
+    for (const float value : group) peak = std::fmax(peak, std::fabs(value));
+    const float scale = fp8::token_scale(peak);
+    for (float& value : group) {
+      const std::uint8_t code = fp8::encode(Fp8Format::kE4M3, value * (1 / scale) * (1 + nudge));
+      value = fp8::decode(Fp8Format::kE4M3, code) * scale;
+    }
+    row = row.subspan(group.size());
+  }
+}
+
+/// How far a right computation of this layer's input may be from ours, relative to its size.
+float input_tolerance(const Chain& chain, int layer) {
+  if (layer == 0) return 0;
+  // After any other layer, it has passed through 16 bits, and so may the weights have.
+  return rounds_its_input(chain.layers()[layer - 1]) ? 0x1p-10F : 0x1p-7F;
+}
+
+void round_variants(std::span<float> values, std::int64_t width, int variants, float tolerance) {
+  const std::array<float, kVariants> nudges{0, 0, tolerance, -tolerance};
+  const std::int64_t each = std::ssize(values) / variants;
+  for (std::int64_t first = 0; first < std::ssize(values); first += width) {
+    const std::int64_t variant = first / each;
+    if (variant != kUnrounded) round_to_fp8(values.subspan(first, width), nudges[variant]);
+  }
+}
+
+std::vector<float> reference_rows(Device device, const Chain& chain, const Rows& tokens,
+                                  int variants) {
+  Rows rows;
+  for (int variant = 0; variant < variants; ++variant)
+    rows.insert(rows.end(), tokens.begin(), tokens.end());
   std::vector<float> values = gather_rows(device, chain.dtype, chain.x, rows);
-  const auto linear = [&](const ConstMatrix& weight, const std::optional<ConstVector>& bias) {
-    std::vector<float> sums = product(device, chain.dtype, values, std::ssize(rows), weight);
+  const auto linear = [&](const ConstMatrix& weight, const std::optional<WeightScales>& scales,
+                          const std::optional<ConstVector>& bias) {
+    std::vector<float> sums =
+        product(device, chain.dtype, values, std::ssize(rows), weight, scales);
     if (!bias) return sums;
     const std::vector<float> offsets = gather_rows(device, chain.dtype, as_row(*bias), {0});
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += offsets[i % offsets.size()];
     return sums;
   };
 
-  for (const Layer& layer : chain.layers()) {
-    std::vector<float> next = linear(layer.weight, layer.bias);
+  for (int index = 0; index < chain.layer_count; ++index) {
+    const Layer& layer = chain.layers()[index];
+    if (rounds_its_input(layer))
+      round_variants(values, layer.weight.columns, variants, input_tolerance(chain, index));
+    std::vector<float> next = linear(layer.weight, layer.scales, layer.bias);
     if (layer.gate) {
-      const std::vector<float> gate = linear(*layer.gate, layer.gate_bias);
+      const std::vector<float> gate = linear(*layer.gate, layer.gate_scales, layer.gate_bias);
       for (std::size_t i = 0; i < next.size(); ++i) next[i] *= textbook(layer.activation, gate[i]);
     } else {
       for (float& value : next) value = textbook(layer.activation, value);
@@ -131,13 +207,17 @@ std::vector<float> expert_reference_rows(Device device, const Experts& experts,
     }
   }
   const std::int64_t width = chain.out.columns;
-  std::vector<float> sums(rows.size() * width);
+  const int variants = variants_for(chain);
+  std::vector<float> sums(variants * rows.size() * width);
   for (const auto& [expert, share] : shares) {
     for (int layer = 0; layer < 2; ++layer) chain.layers()[layer] = experts.layer_of(expert, layer);
-    const std::vector<float> results = reference_rows(device, chain, share.tokens);
+    const std::vector<float> results = reference_rows(device, chain, share.tokens, variants);
     auto result = results.begin();
-    for (const auto& [place, weight] : share.places_and_weights) {
-      for (std::int64_t i = 0; i < width; ++i) sums[place * width + i] += weight * *result++;
+    for (int variant = 0; variant < variants; ++variant) {
+      for (const auto& [place, weight] : share.places_and_weights) {
+        const std::int64_t first = (variant * std::ssize(rows) + place) * width;
+        for (std::int64_t i = 0; i < width; ++i) sums[first + i] += weight * *result++;
+      }
     }
   }
   return sums;
@@ -146,7 +226,7 @@ std::vector<float> expert_reference_rows(Device device, const Experts& experts,
 }  // namespace
 
 std::vector<float> reference(const Chain& chain) {
-  return reference_rows(Device::cpu(), chain, row_range(0, chain.x.rows));
+  return reference_rows(Device::cpu(), chain, row_range(0, chain.x.rows), 1);
 }
 
 std::vector<float> to_floats(DType dtype, const ConstMatrix& matrix) {
@@ -171,10 +251,16 @@ double relative_error(std::span<const float> result, std::span<const float> expe
 
 double error_limit(const ChainShape& shape) {
   constexpr double kErrorPerLayer = 4e-3;
+  // A sum that is slightly off may round to the next FP8 number, a tenth away. That spoils more
+  // sums in the next layer, until its rounding has nothing in common with the reference's.
+  constexpr double kFirstRoundingError = 1.2e-2;
+  constexpr double kLaterRoundingError = 2.5e-2;
   double limit = 0;
+  double rounding_error = kFirstRoundingError;
   for (const LayerShape& layer : shape.layers()) {
     // Squaring a value doubles its relative error.
     limit = (limit + kErrorPerLayer) * (layer.activation == Activation::kRelu2 ? 2 : 1);
+    if (layer.quantizes_output) limit += std::exchange(rounding_error, kLaterRoundingError);
   }
   return limit;
 }
@@ -183,18 +269,39 @@ SpotCheck::SpotCheck(Device device, const Chain& chain)
     : device_(device),
       dtype_(chain.dtype),
       out_(chain.out),
+      shape_(shape_of(chain)),
       rows_(spread_rows(chain.x.rows)),
-      expected_(reference_rows(device, chain, rows_)) {}
+      expected_(reference_rows(device, chain, rows_, variants_for(chain))) {}
 
 SpotCheck::SpotCheck(Device device, const Experts& experts, const Choices& on_host)
     : device_(device),
       dtype_(experts.chain.dtype),
       out_(experts.chain.out),
+      shape_(shape_of(experts.chain)),
       rows_(spread_rows(out_.rows)),
       expected_(expert_reference_rows(device, experts, on_host, rows_)) {}
 
 double SpotCheck::error() const {
-  return relative_error(gather_rows(device_, dtype_, out_, rows_), expected_);
+  const std::vector<float> result = gather_rows(device_, dtype_, out_, rows_);
+  const double error = relative_error(result, expected(kRounded));
+  return has_variants() ? std::min(error, relative_error(result, expected(kUnrounded))) : error;
+}
+
+double SpotCheck::limit() const {
+  if (!has_variants()) return error_limit(shape_);
+  // Few values, or one that dwarfs the others, make a single rounding count for more.
+  const double doubt = relative_error(expected(kNudgedUp), expected(kNudgedDown));
+  return std::max(error_limit(shape_),
+                  error_limit(with_precision(shape_, Precision::k16Bit)) + doubt);
+}
+
+bool SpotCheck::has_variants() const {
+  return expected_.size() > expected(kRounded).size();
+}
+
+std::span<const float> SpotCheck::expected(int variant) const {
+  const std::size_t size = rows_.size() * out_.columns;
+  return std::span(expected_).subspan(variant * size, size);
 }
 
 }  // namespace tilepipe

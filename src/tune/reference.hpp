@@ -9,8 +9,8 @@
 
 namespace tilepipe {
 
-/// The chain's result, row-major, with no rounding between layers. Its views must lie on the host;
-/// `chain.out` is not touched.
+/// The chain's result, row-major, with no rounding but that of an FP8 layer's input to E4M3. Its
+/// views must lie on the host; `chain.out` is not touched.
 std::vector<float> reference(const Chain& chain);
 
 /// A host matrix as row-major FP32.
@@ -23,7 +23,8 @@ std::vector<float> spot_values(Device device, DType dtype, const ConstMatrix& ma
 /// `error < limit` fails.
 double relative_error(std::span<const float> result, std::span<const float> expected);
 
-/// The relative error under which a 16-bit result is right: 8e-3 for most two-layer blocks.
+/// The relative error under which a result is right: 8e-3 for most two-layer blocks, or 2e-2 with
+/// FP8 activations between the layers.
 double error_limit(const ChainShape& shape);
 
 /// Checks a result of any size, on any device, in milliseconds: the reference covers up to 128
@@ -35,13 +36,20 @@ class SpotCheck {
   /// For experts without a clamp. `on_host` is a copy of their choices.
   SpotCheck(Device device, const Experts& experts, const Choices& on_host);
 
-  /// Waits for the device, and gives the relative error of what `chain.out` holds then.
+  /// Waits for the device, and gives the relative error of what `chain.out` holds then. FP8
+  /// weights may be multiplied by FP8 activations or dequantised, so the nearer reference counts.
   [[nodiscard]] double error() const;
+  /// error_limit(), or more where these very activations lie close to a tie between FP8 numbers.
+  [[nodiscard]] double limit() const;
 
  private:
+  [[nodiscard]] bool has_variants() const;
+  [[nodiscard]] std::span<const float> expected(int variant) const;
+
   Device device_;
   DType dtype_;
   ConstMatrix out_;
+  ChainShape shape_;
   std::vector<std::int64_t> rows_;
   std::vector<float> expected_;
 };
