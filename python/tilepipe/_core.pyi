@@ -3,6 +3,8 @@ from typing import Any, overload
 
 from torch import Tensor
 
+from tilepipe._quantized_tensor import Weight
+
 version: str
 record_words: int
 default_tune_budget_s: float
@@ -45,10 +47,10 @@ def quantize(
 def dequantize(source: tuple[Tensor, Tensor], recipe: str, format: str, out: Tensor) -> None: ...
 def lower_mlp(
     x: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     activation: str,
-    gate: Tensor | None,
+    gate: Weight | None,
     up_bias: Tensor | None,
     gate_bias: Tensor | None,
     down_bias: Tensor | None,
@@ -59,12 +61,12 @@ def lower_mlp(
     options: Options,
 ) -> Call: ...
 def lower_chain(
-    x: Tensor, weights: Iterable[Tensor], activation: str, out: Tensor | None, options: Options
+    x: Tensor, weights: Iterable[Weight], activation: str, out: Tensor | None, options: Options
 ) -> Call: ...
 def lower_moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     expert_ids: Tensor,
     expert_weights: Tensor,
     activation: str,
@@ -80,7 +82,7 @@ def lower_moe(
 ) -> MoeCall: ...
 def lower_grouped_gemm(
     inputs: Iterable[Tensor],
-    weights: Iterable[Tensor],
+    weights: Iterable[Weight],
     outs: Iterable[Tensor] | None,
     options: Options,
 ) -> GroupedCall: ...

@@ -9,14 +9,15 @@ from tilepipe import _autocast, _core, _library
 from tilepipe._autograd import forbid_backward
 from tilepipe._operations import Activation
 from tilepipe._options import Options, lower_options
+from tilepipe._quantized_tensor import Weight
 from tilepipe._registry import split_weights
 from tilepipe._tracing import is_traced
 
 
 def moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -35,6 +36,10 @@ def moe(
 
     The routing is read on the device, so the call never waits for it and a captured graph follows
     it. Everything else is as for `mlp`.
+
+    Quantised weights are dequantised on each call unless both are "mxfp8" or both have FP32
+    scales. They also are if `gate_up` is "fp8_block", its gate's rows come first, and
+    `intermediate` is no multiple of 64.
 
     Args:
         x: [..., hidden].
@@ -80,7 +85,7 @@ def moe(
 
 def grouped_gemm(
     inputs: Iterable[Tensor],
-    weights: Iterable[Tensor],
+    weights: Iterable[Weight],
     *,
     outs: Iterable[Tensor] | None = None,
     options: Options | None = None,
@@ -88,7 +93,8 @@ def grouped_gemm(
     """Returns `input @ weight.T` for each pair, each with its own sizes. 64 pairs share a launch.
 
     An input is [..., in] and its weight [out, in]. One of `outs` may be its own input, and must be
-    apart from everything else. Everything else is as for `mlp`.
+    apart from everything else. A quantised weight is dequantised on each call. Everything else is
+    as for `mlp`.
     """
     inputs = list(inputs) if isinstance(inputs, Iterable) else inputs
     if isinstance(inputs, list) and inputs and isinstance(weights, Iterable):

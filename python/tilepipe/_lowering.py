@@ -10,15 +10,16 @@ from torch import Tensor
 
 from tilepipe import _core
 from tilepipe._options import Options, lower_options
+from tilepipe._quantized_tensor import Weight
 
 
 def lower_mlp(
     x: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     *,
     activation: str,
-    gate: Tensor | None = None,
+    gate: Weight | None = None,
     up_bias: Tensor | None = None,
     gate_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -48,7 +49,7 @@ def lower_mlp(
 
 def lower_chain(
     x: Tensor,
-    weights: Iterable[Tensor],
+    weights: Iterable[Weight],
     *,
     activation: str = "identity",
     out: Tensor | None = None,
@@ -59,8 +60,8 @@ def lower_chain(
 
 def lower_moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -83,7 +84,7 @@ def lower_moe(
 
 def lower_grouped_gemm(
     inputs: Iterable[Tensor],
-    weights: Iterable[Tensor],
+    weights: Iterable[Weight],
     *,
     outs: Iterable[Tensor] | None = None,
     options: Options | None = None,

@@ -8,6 +8,7 @@ from torch import Tensor
 from tilepipe import _autocast, _core, _library
 from tilepipe._autograd import forbid_backward
 from tilepipe._options import Options, lower_options
+from tilepipe._quantized_tensor import Weight
 from tilepipe._registry import split_weights
 from tilepipe._tracing import is_traced
 
@@ -16,11 +17,11 @@ Activation = Literal["identity", "relu", "relu2", "gelu", "gelu_tanh", "silu"]
 
 def mlp(
     x: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     *,
     activation: Activation,
-    gate: Tensor | None = None,
+    gate: Weight | None = None,
     up_bias: Tensor | None = None,
     gate_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -39,6 +40,9 @@ def mlp(
 
     It works under torch.compile and autocast. Its backward pass rebuilds the hidden activations
     rather than keeping them.
+
+    Any weight may be a `QuantizedTensor` instead. Unless its recipe is "mxfp8", the activations
+    that it multiplies are rounded to FP8 too, with a scale for each 128 values of a token.
 
     Args:
         x: [..., hidden].
@@ -108,7 +112,7 @@ def mlp(
 
 def chain(
     x: Tensor,
-    weights: Iterable[Tensor],
+    weights: Iterable[Weight],
     *,
     activation: Activation = "identity",
     out: Tensor | None = None,

@@ -192,4 +192,6 @@ class QuantizedTensor:
         )
 
 
+Weight = Tensor | QuantizedTensor
+
 torch.serialization.add_safe_globals([QuantizedTensor])

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tilepipe import _core, _parallel
 from tilepipe._lowering import lower, lower_chain, lower_grouped_gemm, lower_mlp, lower_moe
+from tilepipe._quantized_tensor import Weight
 
 Plan = dict[str, Any]
 
@@ -130,23 +131,23 @@ class ParallelChain(_OverriddenBlock, _parallel.ParallelChain):
     pass
 
 
-def mlp(x: Tensor, up: Tensor, down: Tensor, **keywords: Any) -> Tensor:
+def mlp(x: Tensor, up: Weight, down: Weight, **keywords: Any) -> Tensor:
     overrides = _take_overrides(keywords, x)
     return _run(lower_mlp(x, up, down, **keywords), overrides)
 
 
-def chain(x: Tensor, weights: Sequence[Tensor], **keywords: Any) -> Tensor:
+def chain(x: Tensor, weights: Sequence[Weight], **keywords: Any) -> Tensor:
     overrides = _take_overrides(keywords, x)
     return _run(lower_chain(x, weights, **keywords), overrides)
 
 
-def moe(x: Tensor, *arguments: Tensor, **keywords: Any) -> Tensor:
+def moe(x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
     overrides = _take_overrides(keywords, x)
     return _run(lower_moe(x, *arguments, **keywords), overrides)
 
 
 def grouped_gemm(
-    inputs: Sequence[Tensor], weights: Sequence[Tensor], **keywords: Any
+    inputs: Sequence[Tensor], weights: Sequence[Weight], **keywords: Any
 ) -> list[Tensor]:
     overrides = _take_overrides(keywords, inputs[0])
     call = lower_grouped_gemm(inputs, weights, **keywords)
@@ -170,7 +171,7 @@ def candidate_plans(
     return [json.loads(text) for text in texts]
 
 
-def expert_plans(*arguments: Tensor, **keywords: Any) -> list[Plan]:
+def expert_plans(*arguments: Any, **keywords: Any) -> list[Plan]:
     """The plans worth measuring for these arguments of `moe`. The default comes first."""
     return [json.loads(text) for text in _core.expert_plans(lower_moe(*arguments, **keywords))]
 

@@ -57,8 +57,14 @@ def test_every_recipe_and_format(tiled_device, recipe, format, dtype, extras):
 def test_the_result_is_near_that_of_the_dequantised_weights(tiled_device, recipe):
     block = random_mlp(tiled_device, 24, 256, 384)
     block |= {name: tilepipe.quantize(block[name], recipe) for name in ("up", "gate", "down")}
-    limit = None if recipe == "mxfp8" else 2 * ROUNDING_ERROR
-    Reference(block, rounds=False).assert_matches(tilepipe.mlp(**block), limit)
+    result, unrounded = tilepipe.mlp(**block), Reference(block, rounds=False)
+    if recipe == "mxfp8":
+        unrounded.assert_matches(result)
+        return
+    unrounded.assert_matches(result, 2 * ROUNDING_ERROR)
+    # The other tests' limit tells rounded activations from 16-bit ones.
+    with pytest.raises(AssertionError, match="the relative error is"):
+        Reference(block).assert_matches(unrounded.values.to(result.dtype))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
