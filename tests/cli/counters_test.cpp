@@ -9,26 +9,16 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-constexpr const char *kTwoGroups = R"(echo '==PROF== Connected to process 7
+constexpr const char* kTwoGroups = R"sh(echo '==PROF== Connected to process 7
 "ID","Kernel Name","bytes.sum","stalls.pct"
 "","","byte","%"
-"0","void product<1, 2>(float *, int)",
-                     "1,000,000",
-                     "12.5"
-                     "1",
-                     "activate()", "24",
-                     "0.25"
-                     "2",
-                     "unnamed>::end_counted_group()", "5",
-                     "5"
-                     "3",
-                     "product()", "7",
-                     "80"
-                     "4",
-                     "unnamed>::end_counted_group()", "5",
-                     "5"')";
+"0","void product<1, 2>(float *, int)","1,000,000","12.5"
+"1","activate()","24","0.25"
+"2","unnamed>::end_counted_group()","5","5"
+"3","product()","7","80"
+"4","unnamed>::end_counted_group()","5","5"')sh";
 
-    class StudyCounters : public checkpoint::ScratchFolder {
+class StudyCounters : public checkpoint::ScratchFolder {
  protected:
   /// Only the script is on PATH, or nothing if it is empty.
   Counters read_from(const std::string& script, std::size_t groups = 2, double limit_s = 20) {
