@@ -88,7 +88,7 @@ def patch(model: nn.Module) -> PatchReport:
             with torch.no_grad():
                 _patch_block(module)
             report.patched.append(name)
-        except (RuntimeError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             # What holds other blocks, such as a router with its experts, is not one itself.
             if candidates.intersection(module.modules()) == {module}:
                 report.skipped[name] = str(error)

@@ -134,11 +134,13 @@ def _new_block(original: type[nn.Module]) -> nn.Module:
 
 @functools.cache
 def _patched_class(original: Any, proven: Callable[..., Any], form: _Form) -> type[nn.Module]:
+    input_name = proven.__code__.co_varnames[1]
+
     def forward(self: nn.Module, *inputs: Any, **named: Any) -> Any:
         # A wrapper that was put on later may still hold this function after unpatch.
-        if type(self) is patched and original.forward is proven and len(inputs) == 1 and not named:
+        if type(self) is patched and original.forward is proven and len(inputs) + len(named) == 1:
             try:
-                return _run(self, form, inputs[0])
+                return _run(self, form, inputs[0] if inputs else named[input_name])
             except (KeyError, TypeError, ValueError):
                 pass  # Refused before any launch. The original computes it, or names the fault.
         return original.forward(self, *inputs, **named)

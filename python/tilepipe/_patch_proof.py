@@ -5,7 +5,6 @@ they cannot record. So the term that comes out holds for every input, as long as
 settings that the method read stay as they are. Every refusal is a ValueError with its reason.
 """
 
-import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
@@ -222,7 +221,7 @@ def trace(
     """What `method(module, x)` returns. Beside layers, it may read the attributes of `may_read`."""
     if not isinstance(method, FunctionType) or method.__closure__:
         raise ValueError("its code is wrapped, or calls super()")
-    if len(inspect.signature(method).parameters) != 2:
+    if method.__code__.co_argcount != 2:
         raise ValueError("it takes more than one input")
     names: dict[str, Any] = {"__builtins__": {}}
     for name in method.__code__.co_names:
@@ -231,7 +230,9 @@ def trace(
     recorder = _Recorder(module, may_read)
     try:
         result = FunctionType(method.__code__, names)(_StandIn(recorder.read), _Symbol(*INPUT))
-    except (AttributeError, ImportError, NameError, TypeError) as error:
+    except ValueError:
+        raise
+    except Exception as error:  # It is the model's code that fails, in any way it likes.
         raise ValueError(f"it does something that tilepipe cannot follow ({error})") from None
     if not isinstance(result, _Symbol):
         raise ValueError("it does not return one tensor")

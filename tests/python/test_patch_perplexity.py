@@ -5,28 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tilepipe
-from real_models import MODELS
+from passages import PASSAGES
+from real_models import GPT2, SMOLLM2
 from tiny_models import expect_calls
-
-# Abraham Lincoln's address at Gettysburg, 19 November 1863. It is in the public domain.
-TEXT = (
-    "Four score and seven years ago our fathers brought forth on this continent, a new nation, "
-    "conceived in Liberty, and dedicated to the proposition that all men are created equal. Now we "
-    "are engaged in a great civil war, testing whether that nation, or any nation so conceived and "
-    "so dedicated, can long endure. We are met on a great battle-field of that war. We have come "
-    "to dedicate a portion of that field, as a final resting place for those who here gave their "
-    "lives that that nation might live. It is altogether fitting and proper that we should do "
-    "this. But, in a larger sense, we can not dedicate, we can not consecrate, we can not hallow "
-    "this ground. The brave men, living and dead, who struggled here, have consecrated it, far "
-    "above our poor power to add or detract. The world will little note, nor long remember what we "
-    "say here, but it can never forget what they did here. It is for us the living, rather, to be "
-    "dedicated here to the unfinished work which they who fought here have thus far so nobly "
-    "advanced. It is rather for us to be here dedicated to the great task remaining before us, "
-    "that from these honored dead we take increased devotion to that cause for which they gave the "
-    "last full measure of devotion, that we here highly resolve that these dead shall not have "
-    "died in vain, that this nation, under God, shall have a new birth of freedom, and that "
-    "government of the people, by the people, for the people, shall not perish from the earth."
-)
 
 
 @pytest.fixture(autouse=True)
@@ -47,17 +28,31 @@ def _quick_bf16_products(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "linear", through_fp32(torch.nn.functional.linear))
 
 
-@pytest.mark.parametrize("published", MODELS, ids=lambda model: model.name)
+def perplexity(model, texts):
+    """The logits stay in FP32. GPT-2's lie near -100, where BF16 alone moves the result by 2%."""
+    head = model.lm_head.weight.float()
+    losses = []
+    for text in texts:
+        logits = model.base_model(text).last_hidden_state[0, :-1].float() @ head.T
+        losses.append(torch.nn.functional.cross_entropy(logits, text[0, 1:], reduction="none"))
+    return torch.cat(losses).mean().exp().item()
+
+
+# Any change of rounding moves each of SmolLM2's losses by about 0.05, so it needs more of them.
+@pytest.mark.parametrize(
+    ("published", "passages"), [(GPT2, PASSAGES[:1]), (SMOLLM2, PASSAGES)], ids=["gpt2", "smollm2"]
+)
 @torch.no_grad()
-def test_perplexity(device, published):
+def test_perplexity(device, published, passages):
     if (folder := published.snapshot()) is None:
         pytest.skip(f"{published.repository} is missing; real_models.py downloads it")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
-    text = AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids.to(device)
-    expected = model(text, labels=text).loss.exp().item()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    texts = [tokenizer(each, return_tensors="pt").input_ids.to(device) for each in passages]
+    expected = perplexity(model, texts)
     assert tilepipe.patch(model).skipped == {}
-    with expect_calls(model.config.num_hidden_layers):
-        found = model(text, labels=text).loss.exp().item()
-    print(f"{published.name}, {text.numel()} tokens: {expected:.3f}, and patched {found:.3f}")
+    with expect_calls(model.config.num_hidden_layers * len(texts)):
+        found = perplexity(model, texts)
+    print(f"{sum(map(torch.numel, texts))} tokens: {expected:.3f}, and patched {found:.3f}")
     assert expected < 40
     assert found == pytest.approx(expected, rel=5e-3)
