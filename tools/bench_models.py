@@ -113,7 +113,7 @@ def make_prefill(model: Any, case: Case, flags: argparse.Namespace) -> Callable[
 
     call: Any = prefill
     if case.mode == "compiled":
-        call = torch.compile(prefill, fullgraph=True, **compile_settings(flags))
+        call = torch.compile(prefill, **compile_settings(flags))
 
     def sample() -> Sample:
         call(tokens)  # The GPU changes over from another process.
@@ -130,7 +130,7 @@ def make_decode(model: Any, case: Case, flags: argparse.Namespace) -> Callable[[
     text = make_tokens(model, flags.context + flags.steps + 2)
     settings: dict[str, Any] = {"max_new_tokens": flags.steps + 2, "do_sample": False}
     if case.mode == "compiled":
-        compilation = transformers.CompileConfig(fullgraph=True, **compile_settings(flags))
+        compilation = transformers.CompileConfig(**compile_settings(flags))
         compilation._compile_all_devices = True
         settings |= {"cache_implementation": "static", "compile_config": compilation}
     # One row for each step, whose largest value is at that step's token.
@@ -163,6 +163,7 @@ def prepare(
     model: Any, case: Case, patched: bool, flags: argparse.Namespace
 ) -> Callable[[], Sample]:
     """One side of a case, warmed up, on a copy of the model that shares its weights."""
+    start = time.monotonic()
     model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
     if patched:
         report = tilepipe.patch(model)
@@ -171,6 +172,13 @@ def prepare(
     sample = (make_prefill if case.phase == "prefill" else make_decode)(model, case, flags)
     for _ in range(2 if case.mode == "compiled" else 1):
         sample()
+    line = f"{' '.join(case)}, {'patched' if patched else 'unpatched'}: "
+    line += f"warm after {time.monotonic() - start:.0f} s"
+    if case.mode == "compiled":
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+        line += f", {graphs} compiled graphs, {skips} of them without a CUDA graph"
+    print(line, flush=True)
     return sample
 
 
@@ -263,6 +271,7 @@ def main() -> int:
     }
     try:
         models = {name: make_model(name, flags, device) for name in flags.models}
+        print(f"made the models in {time.monotonic() - start:.0f} s", flush=True)
         for (case, _), worker in workers.items():
             worker.share(models[case.model])
         sides: dict[tuple[Case, bool], Callable[[], Sample]] = {

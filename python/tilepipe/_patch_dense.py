@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 import tilepipe
@@ -84,8 +83,6 @@ def _read(
     module: nn.Module, projection: _Projection, x: Tensor, merged: bool = False
 ) -> tuple[Any, Tensor | None]:
     layer: Any = module._modules[projection.name]
-    if torch.is_grad_enabled():
-        raise ValueError("mlp has no gradient")
     if projection.is_fp8:
         return read_fp8(layer, "weight", x, merged=merged), read_bias(layer, x)
     weight = read_tensor(layer, "weight", x, x.dtype)

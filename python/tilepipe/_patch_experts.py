@@ -131,7 +131,8 @@ def _run(module: Any, form: _Form, x: Tensor, ids: Tensor, weights: Tensor) -> T
         raise ValueError("it has had its _apply_gate replaced")
     require_input(x)
     if torch.is_grad_enabled():
-        for tensor in (x, weights, *module._parameters.values()):
+        trainable = () if form.is_fp8 else tuple(module._parameters.values())
+        for tensor in (x, weights, *trainable):
             if tensor is not None and tensor.requires_grad:
                 raise ValueError("moe has no gradient")
     gate_up, gate_up_bias = _read(module, form, "gate_up_proj" if module.has_gate else "up_proj", x)

@@ -49,6 +49,8 @@ def read_fp8(module: nn.Module, name: str, x: Tensor, *, merged: bool) -> Quanti
         raise ValueError("it clips its activations to static FP8 scales")
     data = read_tensor(module, name, x, torch.float8_e4m3fn)
     scales = read_tensor(module, f"{name}_scale_inv", x, None)
+    if torch.is_grad_enabled():
+        data, scales = data.detach(), scales.detach()  # transformers leaves them frozen too.
     rows = data.shape[-2]
     block = module.block_size
     size = None if block is None else (block[0], block[1])  # type: ignore[index]

@@ -67,7 +67,7 @@ def test_every_block_is_patched(tiled_device, model_type):
         ("nemotron_h", "NemotronHExperts", {}),
         ("gpt_oss", "GptOssExperts", {}),
         ("deepseek_v4", "DeepseekV4Experts", {}),
-        ("aria_text", "AriaExperts", {}),
+        ("openai_privacy_filter", "OpenAIPrivacyFilterExperts", {}),
     ],
 )
 def test_biases_clamps_and_layouts(tiled_device, model_type, class_name, settings):
@@ -197,8 +197,9 @@ def test_generate_and_a_switch_of_implementation_keep_the_patch(tiled_device):
 def test_training_gets_the_gradients(model):
     reference, text = copy.deepcopy(model), random_text(model)
     tilepipe.patch(model)
-    for each in (model, reference):
-        each.train()(text, labels=text).loss.backward()
+    with expect_calls(LAYERS if model.config.model_type == "llama" else 0):
+        for each in (model, reference):
+            each.train()(text, labels=text).loss.backward()
     for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
         assert difference(found.grad, expected.grad) < 5e-2
 

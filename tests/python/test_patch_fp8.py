@@ -111,9 +111,18 @@ def test_scales_that_mean_something_else(model_type, settings, reason):
     assert reason in tilepipe.patch(block).skipped[""]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "olmoe"])
-def test_training_is_left_to_transformers(model_type):
-    block, _ = make_blocks(model_type)
+def test_a_gradient_passes_through_a_dense_block(tiled_device):
+    block, reference = make_blocks("llama", tiled_device)
+    tilepipe.patch(block)
+    x = random_inputs(block, width=WIDTH)[0].requires_grad_()
+    with torch.enable_grad(), expect_calls(1):
+        (found,) = torch.autograd.grad(block(x).sum(), x)
+        (expected,) = torch.autograd.grad(reference(x.float()).sum(), x)
+    assert difference(found, expected) < LIMIT
+
+
+def test_training_through_experts_is_left_to_transformers():
+    block, _ = make_blocks("olmoe")
     assert tilepipe.patch(block).patched == [""]
     x, *routing = random_inputs(block, width=WIDTH)
     with torch.enable_grad(), pytest.raises(NotImplementedError, match="FP8 kernels were called"):
