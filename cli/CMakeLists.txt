@@ -19,6 +19,7 @@ add_executable(
   run.cpp
   scheduler_race.cpp
   selftest.cpp
+  selftest_portable.cpp
   selftest_rig.cpp
   selftest_strategies.cpp
   simulate.cpp

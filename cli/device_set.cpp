@@ -96,6 +96,7 @@ std::string describe(const DeviceSet& devices) {
     cards.push_back(fmt::format("{} ({})", devices.name(member),
                                 gpu::properties(devices.device(member).gpu).name));
   }
+  if (cards.size() == 1) return cards.front();
   return fmt::format("{} GPUs: {}", devices.size(), fmt::join(cards, ", "));
 }
 

@@ -114,7 +114,7 @@ void ProblemFlags::add_model_flags(CLI::App& verb, bool lists) {
 void ProblemFlags::add_execution_flags(CLI::App& verb) {
   verb.add_option("--dtype", dtype_, "bf16 or fp16")->capture_default_str();
   verb.add_option("--device", device_, "auto, cpu, cuda or cuda:N")->capture_default_str();
-  verb.add_option("--kernel", kernel_, "auto, hopper or cublaslt")->capture_default_str();
+  verb.add_option("--kernel", kernel_, "auto, hopper, portable or cublaslt")->capture_default_str();
   verb.add_option("--scheduler", scheduler_, "auto, single_tile, static or dynamic")
       ->capture_default_str();
   verb.add_flag_callback(

@@ -6,7 +6,6 @@
 #include <map>
 
 #include "bench_figures.hpp"
-#include "tilepipe/errors.hpp"
 #include "traced_call.hpp"
 
 namespace tilepipe::cli {
@@ -69,9 +68,8 @@ std::vector<std::string> SchedulerRace::cells() const {
 
 SchedulerRace race_schedulers(RaggedTestbed& testbed, const Problem& problem, int rounds) {
   Options options = problem.options;
-  if (!problem.device.is_cpu()) options.kernel = Kernel::kHopper;
+  options.kernel = own_kernel_of(problem);
   SchedulerRace race{testbed.route(options)};
-  if (!race.route.plan) throw DeviceError("the schedulers need a GPU of compute capability 9.0");
   std::vector<Recording> recordings;
   for (const Scheduler scheduler : kRacedSchedulers) {
     options.scheduler = scheduler;

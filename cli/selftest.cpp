@@ -23,6 +23,7 @@ namespace {
 struct SelftestFlags {
   DeviceFlags devices;
   JsonReport report;
+  std::string suite = "all";
   /// No call here takes more than milliseconds, so a failure need not take the usual ten seconds.
   Options options{.timeout_s = 2};
 };
@@ -82,6 +83,9 @@ std::size_t place_in(std::vector<std::string>& names, const std::string& name) {
 
 std::string cell_text(const Finding& finding) {
   if (!finding.passed()) return finding.failed() ? "FAILED" : "skipped";
+  if (const auto& time_us = finding.verdict.latency_us) {
+    return fmt::format("ok {:.1e}, {} us", finding.verdict.relative_error, time_text(*time_us));
+  }
   return fmt::format("ok {:.1e}{}", finding.verdict.relative_error,
                      finding.verdict.fallback_reason.empty() ? "" : "*");
 }
@@ -130,6 +134,7 @@ Json suite_json(const Suite& suite, const std::vector<Finding>& findings) {
          {"relative_error", finding.passed() ? Json(verdict.relative_error) : Json()},
          {"reason", or_null(finding.failed() ? finding.failure : verdict.why_skipped)},
          {"fallback_reason", or_null(verdict.fallback_reason)},
+         {"latency_us", or_null(verdict.latency_us)},
          {"seconds", finding.seconds}});
   }
   return json;
@@ -138,13 +143,22 @@ Json suite_json(const Suite& suite, const std::vector<Finding>& findings) {
 void selftest(SelftestFlags& flags) {
   validate("options", flags.options);
   std::vector<DeviceSet> device_sets = flags.devices.resolve(default_device());
-  if (device_sets.empty()) device_sets.push_back(default_devices());
+  if (device_sets.empty()) {
+    device_sets.push_back(flags.suite == "portable" ? DeviceSet{{default_device()}}
+                                                    : default_devices());
+  }
+  const Device first = device_sets.front().device();
+  if (flags.suite == "portable" && first.is_cpu()) {
+    throw InvalidArgument("--suite is 'portable', but that kernel needs a GPU");
+  }
   flags.report.open();
 
   std::vector<Suite> suites;
   std::size_t total = 0;
+  if (flags.suite != "strategies" && !first.is_cpu())
+    suites.push_back(portable_suite(first, flags.options));
   for (const DeviceSet& devices : device_sets) {
-    suites.push_back(strategy_suite(devices, flags.options));
+    if (flags.suite != "portable") suites.push_back(strategy_suite(devices, flags.options));
   }
   for (const Suite& suite : suites) total += suite.checks.size();
 
@@ -162,17 +176,20 @@ void selftest(SelftestFlags& flags) {
     failed += std::ranges::count_if(findings, &Finding::failed);
   }
   fmt::print("{} passed, {} failed, {} skipped\n", passed, failed, total - passed - failed);
-  flags.report.write("selftest", device_sets.front().device(),
-                     {{"passed", failed == 0}, {"suites", reports}});
+  flags.report.write("selftest", first, {{"passed", failed == 0}, {"suites", reports}});
   if (failed > 0) throw std::runtime_error(fmt::format("{} of {} checks failed", failed, total));
 }
 
 }  // namespace
 
 void add_selftest(CLI::App& app) {
-  CLI::App* verb = app.add_subcommand("selftest", "Check every parallel strategy on this machine");
+  CLI::App* verb = app.add_subcommand(
+      "selftest", "Check the portable kernel and every parallel strategy on this machine");
   const auto flags = std::make_shared<SelftestFlags>();
   flags->devices.add_to(*verb, /*lists=*/true);
+  verb->add_option("--suite", flags->suite, "What to check")
+      ->check(CLI::IsMember({"all", "portable", "strategies"}))
+      ->capture_default_str();
   verb->add_option("--timeout-s", flags->options.timeout_s, "How long a tile waits for its input")
       ->capture_default_str();
   flags->report.add_to(*verb);

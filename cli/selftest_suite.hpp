@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@ struct Verdict {
   std::string why_skipped = {};
   /// If set, what ran is not what was asked for.
   std::string fallback_reason = {};
+  std::optional<double> latency_us = std::nullopt;
 };
 
 struct Check {
@@ -33,5 +35,7 @@ struct Suite {
 
 /// Every strategy of a parallel block.
 Suite strategy_suite(const DeviceSet& devices, const Options& options);
+/// The portable kernel under each scheduler, on a GPU.
+Suite portable_suite(Device device, Options options);
 
 }  // namespace tilepipe::cli

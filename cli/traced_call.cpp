@@ -40,8 +40,14 @@ Options options_to_trace(const Problem& problem) {
   if (options.kernel == Kernel::kCublasLt) {
     throw InvalidArgument("--kernel is 'cublaslt', but only tilepipe's own tasks can be traced");
   }
-  if (!problem.device.is_cpu()) options.kernel = Kernel::kHopper;
+  options.kernel = own_kernel_of(problem);
   return options;
+}
+
+Kernel own_kernel_of(const Problem& problem) {
+  const Kernel asked = problem.options.kernel;
+  if (problem.device.is_cpu() || asked == Kernel::kHopper) return asked;
+  return gpu::own_kernel(gpu::properties(problem.device.gpu), asked);
 }
 
 int usable_workers(const Problem& problem) {

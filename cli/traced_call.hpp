@@ -21,6 +21,9 @@ struct TracedCall {
 /// InvalidArgument for a problem that has none.
 Options options_to_trace(const Problem& problem);
 
+/// The kernel to name so that the problem runs on one of ours.
+Kernel own_kernel_of(const Problem& problem);
+
 /// The SMs that a call may use. On the CPU, only the threads that had a task count.
 int usable_workers(const Problem& problem);
 

@@ -66,8 +66,8 @@ void print_cells(const std::vector<TunedCell>& cells) {
                "seconds", "route", "choice"});
   for (const auto& [model, tokens, report] : cells) {
     table.add_row({model.name, std::to_string(tokens), time_text(report.untuned_us),
-                   time_text(report.hopper_us), time_text(report.cublaslt_us),
-                   ratio_text(report.untuned_us / report.tuned_us),
+                   time_text(report.hopper_us ? report.hopper_us : report.portable_us),
+                   time_text(report.cublaslt_us), ratio_text(report.untuned_us / report.tuned_us),
                    std::to_string(report.candidates), fmt::format("{:.1f}", report.elapsed_s),
                    report.backend, report.choice});
   }
@@ -88,6 +88,7 @@ Json json_of(const TunedCell& cell) {
                {"tuned_us", report.tuned_us},
                {"untuned_us", report.untuned_us},
                {"hopper_us", or_null(report.hopper_us)},
+               {"portable_us", or_null(report.portable_us)},
                {"cublaslt_us", or_null(report.cublaslt_us)},
                {"candidates", report.candidates},
                {"rejected", report.rejected},

@@ -28,6 +28,7 @@ nb::dict fields_of(const TuneReport& report) {
   fields["tuned_us"] = report.tuned_us;
   fields["untuned_us"] = report.untuned_us;
   fields["hopper_us"] = report.hopper_us;
+  fields["portable_us"] = report.portable_us;
   fields["cublaslt_us"] = report.cublaslt_us;
   fields["candidates"] = report.candidates;
   fields["rejected"] = report.rejected;

@@ -31,7 +31,7 @@ class Options:
     """
 
     scheduler: Literal["auto", "single_tile", "static", "dynamic"] = "auto"
-    kernel: Literal["auto", "hopper", "cublaslt"] = "auto"
+    kernel: Literal["auto", "hopper", "portable", "cublaslt"] = "auto"
     pipelined: bool = True
     max_sms: int | None = None
     timeout_s: float = 10.0

@@ -22,7 +22,8 @@ class TuneReport:
         choice: The winner's plan or cuBLASLt candidates, in words.
         tuned_us: The winner's time, which is never above `untuned_us`.
         untuned_us: The time of the choice that a call makes without tuning.
-        hopper_us: The time of the best plan, if any could run.
+        hopper_us: The time of the Hopper kernel's best plan, if any ran.
+        portable_us: The same for the portable kernel. A search takes one of the two.
         cublaslt_us: The best time of cuBLASLt, if it could run.
         candidates: How many were tried.
         rejected: Those that failed or gave a wrong result, and why.
@@ -30,11 +31,12 @@ class TuneReport:
         cache_file: Where the winner was saved. If None, it serves this process only.
     """
 
-    backend: Literal["hopper", "cublaslt"]
+    backend: Literal["hopper", "portable", "cublaslt"]
     choice: str
     tuned_us: float
     untuned_us: float
     hopper_us: float | None
+    portable_us: float | None
     cublaslt_us: float | None
     candidates: int
     rejected: list[str]

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/portable_check.hpp"
 #include "core/refuse.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/row_norm.hpp"
@@ -41,14 +42,42 @@ void normalize(DType dtype, const RowNorm& norm, const Execution& execution) {
 void launch(const LaunchRequest& request) {
   if (request.execution.device.is_cpu()) return cpu::launch(request);
 #if TILEPIPE_HAS_CUDA
-  gpu::launch(request);
+  // A parallel block has settled on the Hopper kernel when it was built.
+  if (request.bound.links != nullptr || !runs_portable(request.execution))
+    return gpu::launch(request);
+  require_right_portable_kernel(request.execution.device.gpu);
+  gpu::launch_portable(request);
 #endif
+}
+
+bool runs_portable(const Execution& execution) {
+  return !execution.device.is_cpu() &&
+         gpu::own_kernel(gpu::properties(execution.device.gpu), execution.options.kernel) ==
+             Kernel::kPortable;
+}
+
+std::string_view own_backend(const Execution& execution) {
+  if (execution.device.is_cpu()) return "cpu";
+  return name(runs_portable(execution) ? Kernel::kPortable : Kernel::kHopper);
+}
+
+void require_own_kernel(std::string_view operation, const Execution& execution) {
+  if (execution.device.is_cpu()) return;
+  const gpu::Properties& card = gpu::properties(execution.device.gpu);
+  const int capability = card.compute_capability;
+  if (execution.options.kernel == Kernel::kHopper && !card.is_hopper()) {
+    refuse(operation, "kernel is 'hopper', which needs compute capability 9.0, but {} has {}.{}",
+           card.name, capability / 10, capability % 10);
+  }
+  if (capability < gpu::kAmpereCapability) {
+    refuse(operation, "the portable kernel needs compute capability 8.0, but {} has {}.{}",
+           card.name, capability / 10, capability % 10);
+  }
 }
 
 bool takes_quantized(const Execution& execution) {
   const Kernel kernel = execution.options.kernel;
-  return (kernel == Kernel::kAuto || kernel == Kernel::kHopper) &&
-         (execution.device.is_cpu() || gpu::properties(execution.device.gpu).is_hopper());
+  return (kernel == Kernel::kAuto || kernel == Kernel::kHopper) && !runs_portable(execution);
 }
 
 int planned_sms(const Execution& execution) {

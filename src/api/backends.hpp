@@ -30,6 +30,13 @@ void copy(const Copy& copy, const Execution& execution);
 void normalize(DType dtype, const RowNorm& norm, const Execution& execution);
 void launch(const LaunchRequest& request);
 
+/// Whether the call's plans, if it runs any, go to the portable kernel.
+bool runs_portable(const Execution& execution);
+/// What runs them: "cpu", "hopper" or "portable".
+std::string_view own_backend(const Execution& execution);
+/// Throws InvalidArgument if the call's GPU cannot run that kernel, or the one that it names.
+void require_own_kernel(std::string_view operation, const Execution& execution);
+
 /// Whether the call's route multiplies quantised weights as they are. Any other gets them expanded.
 bool takes_quantized(const Execution& execution);
 

@@ -23,29 +23,37 @@ struct Choice {
   bool tuned = false;
 };
 
+/// Only our kernels have schedulers, so naming one asks for them too.
+bool needs_own_kernel(const Options& options) {
+  const Kernel kernel = gpu::wanted_kernel(options.kernel);
+  return kernel == Kernel::kAuto ? options.scheduler != Scheduler::kAuto
+                                 : kernel != Kernel::kCublasLt;
+}
+
+/// Whether the call takes cuBLASLt at any token count that has not been tuned.
+bool defaults_to_cublaslt(const Execution& execution) {
+  if (execution.device.is_cpu()) return false;
+  return execution.options.kernel == Kernel::kCublasLt ||
+         (!needs_own_kernel(execution.options) && runs_portable(execution));
+}
+
 Choice choose_for_gpu(const Chain& chain, const ChainShape& shape, const Execution& execution) {
   const Options& options = execution.options;
   const gpu::Properties& card = gpu::properties(execution.device.gpu);
-  const bool is_hopper = card.compute_capability == gpu::kHopperCapability;
-  if (options.kernel == Kernel::kHopper && !is_hopper) {
-    refuse(chain.operation,
-           "kernel is 'hopper', which needs compute capability 9.0, but {} has {}.{}", card.name,
-           card.compute_capability / 10, card.compute_capability % 10);
-  }
+  if (needs_own_kernel(options)) require_own_kernel(chain.operation, execution);
   const int sms = planned_sms(execution);
-  const bool needs_cublaslt = options.kernel == Kernel::kCublasLt || !is_hopper;
-  const bool needs_own_kernel = !needs_cublaslt && (options.kernel == Kernel::kHopper ||
-                                                    options.scheduler != Scheduler::kAuto);
 
   // A winner was measured pipelined and on the whole GPU.
   if (options.pipelined && sms == card.sms) {
-    const std::optional<Tuned> winner = find_tuned(card, chain.dtype, shape);
-    if (winner && !(std::holds_alternative<Plan>(*winner) ? needs_cublaslt : needs_own_kernel)) {
+    const std::optional<Tuned> winner = find_tuned(card, chain.dtype, shape, options.kernel);
+    if (winner && (std::holds_alternative<Plan>(*winner) ? options.kernel != Kernel::kCublasLt
+                                                         : !needs_own_kernel(options))) {
       return {*winner, true};
     }
   }
-  if (needs_cublaslt) return {gpu::CublasLtChoice{}};
-  return {cached_plan(shape, card.name, sms, options.pipelined)};
+  if (defaults_to_cublaslt(execution)) return {gpu::CublasLtChoice{}};
+  return {
+      cached_plan(shape, card.name, sms, options.pipelined, gpu::own_kernel(card, options.kernel))};
 }
 
 Choice choose(const Chain& chain, const Execution& execution) {
@@ -116,7 +124,7 @@ bool is_cublaslt_by_tuning(const PreparedCall& call, const Execution& execution)
 
 Route route_of(const Chain& chain, const Execution& execution) {
   validate(chain.operation, execution.options);
-  const std::string_view own = execution.device.is_cpu() ? "cpu" : "hopper";
+  const std::string_view own = own_backend(execution);
   if (is_empty(chain.out)) return {own};
   if (is_mixed(chain, execution)) return mixed_route(chain, execution);
   const PreparedCall call(chain, execution, nullptr, std::nullopt);
@@ -130,7 +138,8 @@ std::size_t workspace_size(const Chain& chain, const Execution& execution) {
   if (is_mixed(chain, execution)) return mixed_workspace_size(chain, execution);
   const PreparedCall call(chain, execution, nullptr, std::nullopt);
   const std::size_t own_bytes = call.bind_for_plan().second;
-  return call.plan() != nullptr ? own_bytes : std::max(own_bytes, call.bind_for_cublaslt().second);
+  if (call.plan() != nullptr && !defaults_to_cublaslt(execution)) return own_bytes;
+  return std::max(own_bytes, call.bind_for_cublaslt().second);
 }
 
 void run(const Chain& chain, const Execution& execution, const Overrides& overrides) {

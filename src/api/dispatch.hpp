@@ -23,7 +23,7 @@ struct Overrides {
 
 /// How a call runs.
 struct Route {
-  std::string_view backend;  ///< "cpu", "hopper" or "cublaslt".
+  std::string_view backend;  ///< "cpu", "hopper", "portable" or "cublaslt".
   std::optional<Plan> plan = std::nullopt;
   bool tuned = false;
 };

@@ -3,6 +3,7 @@
 #include "core/refuse.hpp"
 #include "core/view.hpp"
 #include "cuda/gpu.hpp"
+#include "plan/portable_planner.hpp"
 #include "plan/ragged_planner.hpp"
 #include "tune/cache.hpp"
 
@@ -17,17 +18,13 @@ bool has_no_slots(const Experts& experts) {
   return experts.count == 0 || experts.top_k() == 0;
 }
 
-void require_own_kernel(const Execution& execution) {
+void validate_for_experts(const Execution& execution) {
   validate("moe", execution.options);
   if (execution.device.is_cpu()) return;
-  const gpu::Properties& card = gpu::properties(execution.device.gpu);
   if (execution.options.kernel == Kernel::kCublasLt) {
     refuse("moe", "kernel is 'cublaslt', which cannot follow a routing that lies on the GPU");
   }
-  if (!card.is_hopper()) {
-    refuse("moe", "it needs compute capability 9.0, but {} has {}.{}", card.name,
-           card.compute_capability / 10, card.compute_capability % 10);
-  }
+  require_own_kernel("moe", execution);
 }
 
 /// A call, and where everything lies in its workspace.
@@ -71,11 +68,13 @@ Route choose_route(const PreparedExperts& call, const Execution& execution) {
   // A winner was measured pipelined and on the whole GPU.
   const gpu::Properties& card = gpu::properties(execution.device.gpu);
   if (execution.options.pipelined && sms == card.sms) {
-    if (const auto winner = find_tuned(card, call.staged.experts.chain.dtype, call.shape)) {
-      return {"hopper", std::get<Plan>(*winner), true};
+    if (const auto winner = find_tuned(card, call.staged.experts.chain.dtype, call.shape,
+                                       execution.options.kernel)) {
+      return {own_backend(execution), std::get<Plan>(*winner), true};
     }
   }
-  return {"hopper", choose_plan(call.shape, sms)};
+  const Plan plan = choose_plan(call.shape, sms);
+  return {own_backend(execution), runs_portable(execution) ? made_portable(plan) : plan};
 }
 
 void sort_slots(const Choices& choices, const ExpertSchedule& schedule,
@@ -93,24 +92,24 @@ ExpertShape planned_shape(const Experts& experts) {
 }
 
 std::vector<Plan> candidate_plans(const Experts& experts, const Execution& execution) {
-  return candidate_plans(planned_shape(experts), planned_sms(execution));
+  const std::vector<Plan> plans = candidate_plans(planned_shape(experts), planned_sms(execution));
+  return runs_portable(execution) ? made_portable(plans) : plans;
 }
 
 Route route_of(const Experts& experts, const Execution& execution) {
-  require_own_kernel(execution);
-  if (is_empty(experts.chain.out) || has_no_slots(experts))
-    return {execution.device.is_cpu() ? "cpu" : "hopper"};
+  validate_for_experts(execution);
+  if (is_empty(experts.chain.out) || has_no_slots(experts)) return {own_backend(execution)};
   return choose_route(PreparedExperts(experts, execution, nullptr), execution);
 }
 
 std::size_t workspace_size(const Experts& experts, const Execution& execution) {
-  require_own_kernel(execution);
+  validate_for_experts(execution);
   if (is_empty(experts.chain.out) || has_no_slots(experts)) return 0;
   return PreparedExperts(experts, execution, nullptr).arena.bytes_needed();
 }
 
 void run(const Experts& experts, const Execution& execution, const Overrides& overrides) {
-  require_own_kernel(execution);
+  validate_for_experts(execution);
   const Matrix& out = experts.chain.out;
   if (is_empty(out)) return;
   const CallScope scope("moe", execution, overrides);

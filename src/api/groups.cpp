@@ -4,7 +4,7 @@
 #include "api/ragged.hpp"
 #include "core/refuse.hpp"
 #include "core/view.hpp"
-#include "cuda/gpu.hpp"
+#include "plan/portable_planner.hpp"
 #include "plan/ragged_planner.hpp"
 
 namespace tilepipe {
@@ -12,12 +12,18 @@ namespace {
 
 constexpr std::string_view kGroupedGemm = "grouped_gemm";
 
-/// Then each group is a call of its own, which also refuses a kernel that the GPU lacks.
+/// Then each group is a call of its own.
 bool runs_one_by_one(const Execution& execution) {
   validate(kGroupedGemm, execution.options);
   if (execution.device.is_cpu()) return false;
-  return !gpu::properties(execution.device.gpu).is_hopper() ||
-         execution.options.kernel == Kernel::kCublasLt;
+  if (execution.options.kernel == Kernel::kCublasLt) return true;
+  require_own_kernel(kGroupedGemm, execution);
+  return false;
+}
+
+Plan plan_groups(std::span<const ChainShape> shapes, const Execution& execution) {
+  const Plan plan = choose_plan(shapes, planned_sms(execution));
+  return runs_portable(execution) ? made_portable(plan) : plan;
 }
 
 /// The groups that have an output, in the order in which they run.
@@ -59,8 +65,8 @@ struct PreparedGroups {
 Route route_of(std::span<const Chain> groups, const Execution& execution) {
   if (runs_one_by_one(execution)) return {"cublaslt"};
   const PreparedGroups call(groups, nullptr);
-  Route route{execution.device.is_cpu() ? "cpu" : "hopper"};
-  if (!call.shapes.empty()) route.plan = choose_plan(call.launch_from(0), planned_sms(execution));
+  Route route{own_backend(execution)};
+  if (!call.shapes.empty()) route.plan = plan_groups(call.launch_from(0), execution);
   return route;
 }
 
@@ -85,7 +91,7 @@ void run(std::span<const Chain> groups, const Execution& execution, const Overri
   std::vector<Plan> plans;
   for (std::size_t first = 0; first < call.shapes.size(); first += kMaxGroups) {
     const auto shapes = call.launch_from(first);
-    plans.push_back(overrides.plan ? *overrides.plan : choose_plan(shapes, planned_sms(execution)));
+    plans.push_back(overrides.plan ? *overrides.plan : plan_groups(shapes, execution));
     if (const auto flaw = find_flaw(plans.back(), shapes)) refuse(kGroupedGemm, "{}", *flaw);
   }
 

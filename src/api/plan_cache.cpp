@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "plan/planner.hpp"
+#include "plan/portable_planner.hpp"
 
 namespace tilepipe {
 namespace {
@@ -12,6 +13,7 @@ struct Entry {
   std::string gpu_name;
   int sms;
   bool pipelined;
+  Kernel kernel;
   Plan plan;
 };
 
@@ -20,7 +22,8 @@ constexpr std::size_t kMostEntries = 1 << 16;
 
 }  // namespace
 
-Plan cached_plan(ChainShape shape, std::string_view gpu_name, int sms, bool pipelined) {
+Plan cached_plan(ChainShape shape, std::string_view gpu_name, int sms, bool pipelined,
+                 Kernel kernel) {
   // The planner rounds up too, and takes about a millisecond.
   shape.tokens = round_up(shape.tokens, kTokenWidthStep);
   static std::mutex mutex;
@@ -29,15 +32,18 @@ Plan cached_plan(ChainShape shape, std::string_view gpu_name, int sms, bool pipe
     const std::scoped_lock lock(mutex);
     for (auto [each, end] = entries.equal_range(shape); each != end; ++each) {
       const Entry& entry = each->second;
-      if (entry.gpu_name == gpu_name && entry.sms == sms && entry.pipelined == pipelined) {
+      if (entry.gpu_name == gpu_name && entry.sms == sms && entry.pipelined == pipelined &&
+          entry.kernel == kernel) {
         return entry.plan;
       }
     }
   }
-  const Plan plan = choose_plan(shape, machine_for(gpu_name, sms), pipelined);
+  const Plan plan = kernel == Kernel::kPortable
+                        ? choose_portable_plan(shape, sms)
+                        : choose_plan(shape, machine_for(gpu_name, sms), pipelined);
   const std::scoped_lock lock(mutex);
   if (entries.size() >= kMostEntries) entries.clear();
-  entries.emplace(shape, Entry{std::string(gpu_name), sms, pipelined, plan});
+  entries.emplace(shape, Entry{std::string(gpu_name), sms, pipelined, kernel, plan});
   return plan;
 }
 

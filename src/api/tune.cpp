@@ -9,6 +9,7 @@
 #include "core/slice.hpp"
 #include "cuda/graph_timer.hpp"
 #include "plan/planner.hpp"
+#include "plan/portable_planner.hpp"
 #include "plan/ragged_planner.hpp"
 #include "tune/tuner.hpp"
 
@@ -47,12 +48,18 @@ void refuse_unless_tunable(const ChainShape& shape, const Execution& execution, 
   }
 }
 
-Candidates candidates_for(const ChainShape& shape, const gpu::Properties& card, Kernel kernel) {
-  Candidates candidates{.cublaslt = kernel != Kernel::kHopper, .layer_count = shape.layer_count};
-  if (card.compute_capability == gpu::kHopperCapability) {
-    // The winner also serves calls that leave the kernel open, so the untuned plan always races.
+/// The winner also serves calls that leave the kernel open, so their untuned choice always races.
+Candidates candidates_for(const ChainShape& shape, const gpu::Properties& card, Kernel asked) {
+  const Kernel kernel = gpu::wanted_kernel(asked);
+  Candidates candidates{.cublaslt = kernel == Kernel::kAuto || kernel == Kernel::kCublasLt,
+                        .layer_count = shape.layer_count,
+                        .kernel = gpu::own_kernel(card, kernel),
+                        .starts_from_cublaslt = !card.is_hopper()};
+  if (candidates.kernel == Kernel::kHopper) {
     const int count = kernel == Kernel::kCublasLt ? 1 : kPlanCandidates;
     candidates.plans = candidate_plans(shape, machine_for(card.name, card.sms), count);
+  } else if (kernel != Kernel::kCublasLt) {
+    candidates.plans = portable_candidates(shape, card.sms, kPlanCandidates);
   }
   return candidates;
 }
@@ -86,21 +93,22 @@ Recording checked(AnyTestbed& testbed, Recording recording, const ChainShape& sh
   return recording;
 }
 
-TuneReport save_winner(const Outcome& outcome, const gpu::Properties& card, DType dtype,
-                       const ExpertShape& shape, Clock::time_point start) {
-  const TuningCache::Saved saved = process_cache().save(card, dtype, shape, outcome.winner);
+TuneReport save_winner(const Outcome& outcome, const gpu::Properties& card, Kernel kernel,
+                       DType dtype, const ExpertShape& shape, Clock::time_point start) {
+  const TuningCache::Saved saved = process_cache().save(card, dtype, shape, outcome.winner, kernel);
   const std::chrono::duration<double> elapsed = Clock::now() - start;
-  return {.backend = std::string(backend_of(outcome.winner)),
+  return {.backend = std::string(backend_of(outcome.winner, kernel)),
           .choice = describe(outcome.winner, shape.chain.layer_count),
           .tuned_us = outcome.winner_us,
           .untuned_us = outcome.untuned_us,
-          .hopper_us = outcome.plan_us,
+          .hopper_us = kernel == Kernel::kHopper ? outcome.plan_us : std::nullopt,
           .cublaslt_us = outcome.cublaslt_us,
           .candidates = outcome.tried,
           .rejected = outcome.rejected,
           .elapsed_s = elapsed.count(),
           .cache_file = saved.file.string(),
-          .cache_error = saved.error};
+          .cache_error = saved.error,
+          .portable_us = kernel == Kernel::kPortable ? outcome.plan_us : std::nullopt};
 }
 
 void refuse_unless_tunable(const ExpertShape& shape, const Execution& execution, double budget_s) {
@@ -128,9 +136,9 @@ TuneReport tune(const BlockSpec& spec, const Execution& execution, double budget
   const auto prepare = [&](const Tuned& candidate) {
     return checked(testbed, testbed.record(execution.options, candidate), shape);
   };
-  const Outcome outcome =
-      find_winner(candidates_for(shape, card, execution.options.kernel), prepare, budget_s);
-  return save_winner(outcome, card, spec.dtype, {shape}, start);
+  const Candidates candidates = candidates_for(shape, card, execution.options.kernel);
+  return save_winner(find_winner(candidates, prepare, budget_s), card, candidates.kernel,
+                     spec.dtype, {shape}, start);
 }
 
 TuneReport tune(const ExpertSpec& spec, const Execution& execution, double budget_s) {
@@ -144,8 +152,11 @@ TuneReport tune(const ExpertSpec& spec, const Execution& execution, double budge
     return checked(testbed, testbed.record(execution.options, std::get<Plan>(candidate)),
                    shape.chain);
   };
-  const Candidates candidates{candidate_plans(shape, card.sms), false, shape.chain.layer_count};
-  return save_winner(find_winner(candidates, prepare, budget_s), card, spec.dtype, shape, start);
+  Candidates candidates{candidate_plans(shape, card.sms), false, shape.chain.layer_count,
+                        gpu::own_kernel(card, execution.options.kernel)};
+  if (candidates.kernel == Kernel::kPortable) candidates.plans = made_portable(candidates.plans);
+  return save_winner(find_winner(candidates, prepare, budget_s), card, candidates.kernel,
+                     spec.dtype, shape, start);
 }
 
 TuneReport tune(const MoeArguments& arguments, const Execution& execution, double budget_s) {

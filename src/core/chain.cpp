@@ -92,7 +92,7 @@ void validate_tensors(std::string_view operation, const ConstMatrix& x,
 }
 
 void validate(std::string_view operation, const Options& options) {
-  if (options.scheduler > Scheduler::kDynamic || options.kernel > Kernel::kCublasLt) {
+  if (options.scheduler > Scheduler::kDynamic || options.kernel > Kernel::kPortable) {
     refuse(operation, "scheduler {} or kernel {} is not a known value",
            static_cast<int>(options.scheduler), static_cast<int>(options.kernel));
   }

@@ -200,6 +200,29 @@ void launch_in_precision(const LaunchRequest& request) {
   launch_with<Scaled>(request);
 }
 
+}  // namespace
+
+void copy(const Copy& copy, CUstream_st* stream) {
+  require(kernels::launch_copy(copy, stream), "copying an operand");
+}
+
+void normalize(DType dtype, const RowNorm& norm, CUstream_st* stream) {
+  require(kernels::launch_norm(dtype, norm, stream), "launching the norm");
+}
+
+void route(const Choices& choices, const ExpertSchedule& schedule, CUstream_st* stream) {
+  require(kernels::launch_route(choices, schedule, stream), "sorting tokens by expert");
+}
+
+void launch(const LaunchRequest& request) {
+  if (request.experts != nullptr)
+    return launch_in_precision<kernels::ExpertOperands, kernels::ScaledExpertOperands>(request);
+  if (request.groups != nullptr) return launch_with<kernels::GroupOperands>(request);
+  if (variant_for(request) == ChainVariant::kShort)
+    return launch_in_precision<kernels::ShortOperands, kernels::ScaledShortOperands>(request);
+  launch_in_precision<kernels::LongOperands, kernels::ScaledLongOperands>(request);
+}
+
 void launch_portable(const LaunchRequest& request) {
   const int gpu = request.execution.device.gpu;
   const PortableKernel& kernel = state_of(gpu).portable_kernel();
@@ -218,35 +241,6 @@ void launch_portable(const LaunchRequest& request) {
               {kernel.function, kernels::portable::kThreads, kernels::portable::kSharedBytes,
                kernel.starts_early, std::nullopt},
               arguments.data());
-}
-
-}  // namespace
-
-void copy(const Copy& copy, CUstream_st* stream) {
-  require(kernels::launch_copy(copy, stream), "copying an operand");
-}
-
-void normalize(DType dtype, const RowNorm& norm, CUstream_st* stream) {
-  require(kernels::launch_norm(dtype, norm, stream), "launching the norm");
-}
-
-void route(const Choices& choices, const ExpertSchedule& schedule, CUstream_st* stream) {
-  require(kernels::launch_route(choices, schedule, stream), "sorting tokens by expert");
-}
-
-void launch(const LaunchRequest& request) {
-  const Execution& execution = request.execution;
-  // Links and quantised weights reach only the Hopper kernel.
-  if (request.bound.links == nullptr && request.schedule.precision == Precision::k16Bit &&
-      own_kernel(properties(execution.device.gpu), execution.options.kernel) == Kernel::kPortable) {
-    return launch_portable(request);
-  }
-  if (request.experts != nullptr)
-    return launch_in_precision<kernels::ExpertOperands, kernels::ScaledExpertOperands>(request);
-  if (request.groups != nullptr) return launch_with<kernels::GroupOperands>(request);
-  if (variant_for(request) == ChainVariant::kShort)
-    return launch_in_precision<kernels::ShortOperands, kernels::ScaledShortOperands>(request);
-  launch_in_precision<kernels::LongOperands, kernels::ScaledLongOperands>(request);
 }
 
 MissedDeadline* deadline_record(int ordinal) {

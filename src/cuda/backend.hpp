@@ -14,7 +14,9 @@ namespace tilepipe::gpu {
 void copy(const Copy& copy, CUstream_st* stream);
 void normalize(DType dtype, const RowNorm& norm, CUstream_st* stream);
 void route(const Choices& choices, const ExpertSchedule& schedule, CUstream_st* stream);
+/// Of the Hopper kernel, and of the portable one, which takes no links and no quantised weights.
 void launch(const LaunchRequest& request);
+void launch_portable(const LaunchRequest& request);
 
 /// Where this GPU's kernels report a missed deadline. The GPU must be current.
 MissedDeadline* deadline_record(int ordinal);

@@ -69,12 +69,12 @@ const Properties& properties(int ordinal) {
   return inventory().gpus[ordinal];
 }
 
-bool prefers_portable() {
+Kernel wanted_kernel(Kernel asked) {
   static const bool is_set = [] {
     const char* value = std::getenv("TILEPIPE_PORTABLE");  // NOLINT(concurrency-mt-unsafe)
     return value != nullptr && std::string_view(value) == "1";
   }();
-  return is_set;
+  return asked == Kernel::kAuto && is_set ? Kernel::kPortable : asked;
 }
 
 }  // namespace tilepipe::gpu

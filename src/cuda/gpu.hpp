@@ -7,6 +7,7 @@
 
 namespace tilepipe::gpu {
 
+inline constexpr int kAmpereCapability = 80;
 inline constexpr int kHopperCapability = 90;
 inline constexpr int kBlackwellCapability = 100;
 
@@ -25,15 +26,13 @@ std::string why_unavailable();
 /// Throws InvalidArgument for an ordinal that does not exist.
 const Properties& properties(int ordinal);
 
-/// Whether TILEPIPE_PORTABLE is 1, which makes Kernel::kAuto stand for Kernel::kPortable on any
-/// GPU.
-bool prefers_portable();
+/// The kernel as asked, except that TILEPIPE_PORTABLE=1 turns kAuto into kPortable.
+Kernel wanted_kernel(Kernel asked);
 
 /// The kernel of ours that runs a call's plans on this card: kHopper or kPortable.
 inline Kernel own_kernel(const Properties& card, Kernel asked) {
-  const bool is_portable = asked == Kernel::kPortable || !card.is_hopper() ||
-                           (asked == Kernel::kAuto && prefers_portable());
-  return is_portable ? Kernel::kPortable : Kernel::kHopper;
+  return card.is_hopper() && wanted_kernel(asked) != Kernel::kPortable ? Kernel::kHopper
+                                                                       : Kernel::kPortable;
 }
 
 }  // namespace tilepipe::gpu

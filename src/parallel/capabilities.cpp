@@ -29,6 +29,7 @@ std::string why_no_chain_kernel(const DeviceFacts& facts, Kernel kernel) {
     const int capability = facts.compute_capability[device];
     if (capability == 0) continue;
     if (kernel == Kernel::kCublasLt) return "kernel is 'cublaslt'";
+    if (kernel == Kernel::kPortable) return "kernel is 'portable', which cannot link devices";
     if (capability != gpu::kHopperCapability) {
       return fmt::format("device {} has compute capability {}.{}, and the fused kernel needs 9.0",
                          device, capability / 10, capability % 10);

@@ -76,29 +76,30 @@ TuningCache::TuningCache(fs::path directory) : directory_(std::move(directory)) 
   for (fs::directory_iterator file(directory_, error), end; !error && file != end;
        file.increment(error)) {
     if (const std::optional<CacheEntry> entry = read_entry(file->path())) {
-      remember({entry->gpu, entry->dtype, entry->shape, entry->tuned});
+      remember({entry->gpu, entry->dtype, entry->shape, entry->tuned, entry->kernel});
     }
   }
 }
 
 std::optional<Tuned> TuningCache::find(const gpu::Properties& gpu, DType dtype,
-                                       const ExpertShape& shape) const {
+                                       const ExpertShape& shape, Kernel asked) const {
   const std::shared_lock lock(mutex_);
   if (winners_.empty()) return std::nullopt;
   const auto found = winners_.find(shape.chain);
   if (found == winners_.end()) return std::nullopt;
   for (const Winner& winner : found->second) {
-    if (winner.serves(gpu, dtype, shape)) return winner.tuned;
+    if (winner.serves(gpu, dtype, shape, gpu::own_kernel(gpu, asked))) return winner.tuned;
   }
   return std::nullopt;
 }
 
 TuningCache::Saved TuningCache::save(const gpu::Properties& gpu, DType dtype,
-                                     const ExpertShape& shape, const Tuned& tuned) {
-  remember({gpu, dtype, shape, tuned});
+                                     const ExpertShape& shape, const Tuned& tuned, Kernel asked) {
+  const Kernel kernel = gpu::own_kernel(gpu, asked);
+  remember({gpu, dtype, shape, tuned, kernel});
   if (directory_.empty()) return {{}, "there is no cache directory; set TILEPIPE_CACHE_DIR"};
 
-  const CacheEntry entry{gpu, dtype, shape, tuned};
+  const CacheEntry entry{gpu, dtype, shape, tuned, kernel};
   const fs::path file = directory_ / file_name(entry);
   if (const std::error_code error = write_atomically(file, to_text(entry))) {
     return {{}, fmt::format("cannot write to {}: {}", directory_.string(), error.message())};
@@ -107,15 +108,16 @@ TuningCache::Saved TuningCache::save(const gpu::Properties& gpu, DType dtype,
 }
 
 bool TuningCache::Winner::serves(const gpu::Properties& card, DType type,
-                                 const ExpertShape& problem) const {
-  return dtype == type && shape == problem && same_kind(gpu, card);
+                                 const ExpertShape& problem, Kernel own) const {
+  return kernel == own && dtype == type && shape == problem && same_kind(gpu, card);
 }
 
 void TuningCache::remember(const Winner& winner) {
   const std::unique_lock lock(mutex_);
   std::vector<Winner>& known = winners_[winner.shape.chain];
-  std::erase_if(
-      known, [&](const Winner& old) { return old.serves(winner.gpu, winner.dtype, winner.shape); });
+  std::erase_if(known, [&](const Winner& old) {
+    return old.serves(winner.gpu, winner.dtype, winner.shape, winner.kernel);
+  });
   known.push_back(winner);
 }
 
@@ -134,10 +136,10 @@ TuningCache& process_cache() {
   return *cache;
 }
 
-std::optional<Tuned> find_tuned(const gpu::Properties& gpu, DType dtype,
-                                const ExpertShape& shape) noexcept {
+std::optional<Tuned> find_tuned(const gpu::Properties& gpu, DType dtype, const ExpertShape& shape,
+                                Kernel asked) noexcept {
   try {
-    return process_cache().find(gpu, dtype, shape);
+    return process_cache().find(gpu, dtype, shape, asked);
   } catch (const std::exception&) {
     return std::nullopt;  // Out of memory while reading: the untuned plan still works.
   }

@@ -27,21 +27,26 @@ class TuningCache {
   explicit TuningCache(std::filesystem::path directory);
 
   [[nodiscard]] std::optional<Tuned> find(const gpu::Properties& gpu, DType dtype,
-                                          const ChainShape& shape) const {
-    return find(gpu, dtype, ExpertShape{shape});
+                                          const ChainShape& shape,
+                                          Kernel asked = Kernel::kAuto) const {
+    return find(gpu, dtype, ExpertShape{shape}, asked);
   }
-  /// Here and in save(), a shape with no experts is a chain.
+  /// Here and in save(), a shape with no experts is a chain. Each of our kernels has winners of its
+  /// own, and `asked` picks one as it does for a call.
   [[nodiscard]] std::optional<Tuned> find(const gpu::Properties& gpu, DType dtype,
-                                          const ExpertShape& shape) const;
+                                          const ExpertShape& shape,
+                                          Kernel asked = Kernel::kAuto) const;
 
   struct Saved {
     std::filesystem::path file;  ///< Empty if it could not be written.
     std::string error;           ///< Why not.
   };
   /// find() returns the winner from now on, even if its file cannot be written.
-  Saved save(const gpu::Properties& gpu, DType dtype, const ExpertShape& shape, const Tuned& tuned);
-  Saved save(const gpu::Properties& gpu, DType dtype, const ChainShape& shape, const Tuned& tuned) {
-    return save(gpu, dtype, ExpertShape{shape}, tuned);
+  Saved save(const gpu::Properties& gpu, DType dtype, const ExpertShape& shape, const Tuned& tuned,
+             Kernel asked = Kernel::kAuto);
+  Saved save(const gpu::Properties& gpu, DType dtype, const ChainShape& shape, const Tuned& tuned,
+             Kernel asked = Kernel::kAuto) {
+    return save(gpu, dtype, ExpertShape{shape}, tuned, asked);
   }
 
  private:
@@ -50,9 +55,10 @@ class TuningCache {
     DType dtype;
     ExpertShape shape;
     Tuned tuned;
+    Kernel kernel;
 
-    [[nodiscard]] bool serves(const gpu::Properties& card, DType type,
-                              const ExpertShape& problem) const;
+    [[nodiscard]] bool serves(const gpu::Properties& card, DType type, const ExpertShape& problem,
+                              Kernel own) const;
   };
   void remember(const Winner& winner);
 
@@ -68,11 +74,12 @@ std::filesystem::path cache_directory();
 TuningCache& process_cache();
 
 /// A look-up in process_cache(). A plan that it returns has passed find_flaw().
-std::optional<Tuned> find_tuned(const gpu::Properties& gpu, DType dtype,
-                                const ExpertShape& shape) noexcept;
+std::optional<Tuned> find_tuned(const gpu::Properties& gpu, DType dtype, const ExpertShape& shape,
+                                Kernel asked = Kernel::kAuto) noexcept;
 inline std::optional<Tuned> find_tuned(const gpu::Properties& gpu, DType dtype,
-                                       const ChainShape& shape) noexcept {
-  return find_tuned(gpu, dtype, ExpertShape{shape});
+                                       const ChainShape& shape,
+                                       Kernel asked = Kernel::kAuto) noexcept {
+  return find_tuned(gpu, dtype, ExpertShape{shape}, asked);
 }
 
 }  // namespace tilepipe

@@ -26,6 +26,11 @@ std::uint64_t stable_hash(std::string_view text) {
   return hash;
 }
 
+/// What an entry that names no kernel stands for.
+Kernel usual_kernel(const gpu::Properties& card) {
+  return card.is_hopper() ? Kernel::kHopper : Kernel::kPortable;
+}
+
 json key_of(const CacheEntry& entry) {
   json layers = json::array();
   for (const LayerShape& layer : entry.shape.chain.layers()) {
@@ -42,11 +47,13 @@ json key_of(const CacheEntry& entry) {
   if (entry.shape.experts > 0) {
     problem.update({{"experts", entry.shape.experts}, {"top_k", entry.shape.top_k}});
   }
-  return {{"gpu",
-           {{"name", entry.gpu.name},
-            {"sms", entry.gpu.sms},
-            {"compute_capability", entry.gpu.compute_capability}}},
-          {"problem", problem}};
+  json key = {{"gpu",
+               {{"name", entry.gpu.name},
+                {"sms", entry.gpu.sms},
+                {"compute_capability", entry.gpu.compute_capability}}},
+              {"problem", problem}};
+  if (entry.kernel != usual_kernel(entry.gpu)) key["kernel"] = name(entry.kernel);
+  return key;
 }
 
 void expect(bool condition) {
@@ -110,13 +117,17 @@ CacheEntry read_entry(const json& root) {
   const json& gpu = root.at("gpu");
   const json& problem = root.at("problem");
   const ExpertShape shape = read_problem(problem);
-  return {.gpu = {.name = gpu.at("name").get<std::string>(),
-                  .sms = integer(gpu.at("sms"), 1, kMaxSize),
-                  .compute_capability = integer(gpu.at("compute_capability"), 1, kMaxSize)},
-          .dtype = parse_dtype(problem.at("dtype").get<std::string>()),
-          .shape = shape,
-          .tuned =
-              shape.experts > 0 ? read_expert_winner(root, shape) : read_winner(root, shape.chain)};
+  CacheEntry entry{
+      .gpu = {.name = gpu.at("name").get<std::string>(),
+              .sms = integer(gpu.at("sms"), 1, kMaxSize),
+              .compute_capability = integer(gpu.at("compute_capability"), 1, kMaxSize)},
+      .dtype = parse_dtype(problem.at("dtype").get<std::string>()),
+      .shape = shape,
+      .tuned =
+          shape.experts > 0 ? read_expert_winner(root, shape) : read_winner(root, shape.chain)};
+  entry.kernel = parse_kernel(root.value("kernel", std::string(name(usual_kernel(entry.gpu)))));
+  expect(entry.kernel == Kernel::kPortable || entry.kernel == usual_kernel(entry.gpu));
+  return entry;
 }
 
 }  // namespace
@@ -129,6 +140,7 @@ std::string to_text(const CacheEntry& entry) {
   json root = key_of(entry);
   root["format_version"] = kFormatVersion;
   root["tilepipe_version"] = TILEPIPE_VERSION;
+  root["kernel"] = name(entry.kernel);
   if (const auto* plan = std::get_if<Plan>(&entry.tuned)) {
     root["plan"] = *plan;
   } else {

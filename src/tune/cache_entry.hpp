@@ -14,6 +14,8 @@ struct CacheEntry {
   DType dtype = DType::kBFloat16;
   ExpertShape shape = {};  ///< With no experts, a chain.
   Tuned tuned = {};
+  /// The kernel of ours that runs the plan, or that lost to cuBLASLt: kHopper or kPortable.
+  Kernel kernel = Kernel::kHopper;
 };
 
 /// "v<format version>-<hash of the GPU and the problem>.json". Libraries with different formats

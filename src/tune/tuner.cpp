@@ -70,15 +70,15 @@ std::vector<double> race(std::span<const Contender> contenders, const Effort& ef
 
 }  // namespace
 
-Search::Search(Prepare prepare, int layer_count)
-    : prepare_(std::move(prepare)), layer_count_(layer_count) {}
+Search::Search(Prepare prepare, int layer_count, Kernel kernel)
+    : prepare_(std::move(prepare)), layer_count_(layer_count), kernel_(kernel) {}
 
 std::optional<Contender> Search::enter(const Tuned& candidate) {
   ++tried_;
   try {
     return Contender{candidate, prepare_(candidate)};
   } catch (const std::exception& error) {
-    rejected_.push_back(fmt::format("{} {}: {}", backend_of(candidate),
+    rejected_.push_back(fmt::format("{} {}: {}", backend_of(candidate, kernel_),
                                     describe(candidate, layer_count_), error.what()));
     return std::nullopt;
   }
@@ -125,22 +125,30 @@ std::optional<Contender> Search::fastest_cublaslt(std::optional<Contender> holde
 
 Outcome find_winner(const Candidates& candidates, const Prepare& prepare, double budget_s) {
   const Stopwatch watch;
-  Search search(prepare, candidates.layer_count);
+  Search search(prepare, candidates.layer_count, candidates.kernel);
   const std::vector<Tuned> plans(candidates.plans.begin(), candidates.plans.end());
-  const std::optional<Contender> untuned =
-      search.enter(plans.empty() ? gpu::CublasLtChoice{} : plans.front());
+  bool is_cublaslt_first = plans.empty() || candidates.starts_from_cublaslt;
+  std::optional<Contender> untuned =
+      search.enter(is_cublaslt_first ? gpu::CublasLtChoice{} : plans.front());
+  if (!untuned && is_cublaslt_first && !plans.empty()) {  // cuBLASLt may not be installed.
+    is_cublaslt_first = false;
+    untuned = search.enter(plans.front());
+  }
   if (!untuned) {
     throw DeviceError("tilepipe.tune: the untuned choice failed: " + search.rejected().front());
   }
 
   std::vector<Contender> finalists{*untuned};
   if (!plans.empty()) {
-    finalists.push_back(
-        *search.fastest(untuned, std::span(plans).subspan(1), kPlanShare * budget_s));
+    auto best =
+        search.fastest(is_cublaslt_first ? std::nullopt : untuned,
+                       std::span(plans).subspan(is_cublaslt_first ? 0 : 1), kPlanShare * budget_s);
+    if (best) finalists.push_back(std::move(*best));
   }
   if (candidates.cublaslt) {
     const double share = kCublasLtShare + (plans.empty() ? kPlanShare : 0);
-    auto best = search.fastest_cublaslt(plans.empty() ? untuned : std::nullopt, share * budget_s);
+    auto best =
+        search.fastest_cublaslt(is_cublaslt_first ? untuned : std::nullopt, share * budget_s);
     if (best) finalists.push_back(std::move(*best));
   }
 
@@ -163,8 +171,8 @@ Outcome find_winner(const Candidates& candidates, const Prepare& prepare, double
   return outcome;
 }
 
-std::string_view backend_of(const Tuned& tuned) {
-  return name(std::holds_alternative<Plan>(tuned) ? Kernel::kHopper : Kernel::kCublasLt);
+std::string_view backend_of(const Tuned& tuned, Kernel kernel) {
+  return name(std::holds_alternative<Plan>(tuned) ? kernel : Kernel::kCublasLt);
 }
 
 std::string describe(const Tuned& tuned, int layer_count) {

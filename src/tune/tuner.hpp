@@ -24,7 +24,7 @@ struct Contender {
 /// longer ones at the better half.
 class Search {
  public:
-  Search(Prepare prepare, int layer_count);
+  Search(Prepare prepare, int layer_count, Kernel kernel = Kernel::kHopper);
 
   /// Nothing if the candidate is rejected.
   std::optional<Contender> enter(const Tuned& candidate);
@@ -43,6 +43,7 @@ class Search {
  private:
   Prepare prepare_;
   int layer_count_;
+  Kernel kernel_;
   int tried_ = 0;
   std::vector<std::string> rejected_;
 };
@@ -52,6 +53,9 @@ struct Candidates {
   std::vector<Plan> plans = {};
   bool cublaslt = true;
   int layer_count = 0;
+  Kernel kernel = Kernel::kHopper;  ///< It runs the plans.
+  /// The untuned route is cuBLASLt's first choice even with plans, so a plan must beat that.
+  bool starts_from_cublaslt = false;
 };
 
 struct Outcome {
@@ -68,8 +72,8 @@ struct Outcome {
 /// unless it is clearly beaten. Throws DeviceError if the untuned choice itself is rejected.
 Outcome find_winner(const Candidates& candidates, const Prepare& prepare, double budget_s);
 
-/// "hopper" or "cublaslt".
-std::string_view backend_of(const Tuned& tuned);
+/// "cublaslt", or the name of the kernel that runs plans.
+std::string_view backend_of(const Tuned& tuned, Kernel kernel = Kernel::kHopper);
 /// The plan, or the rank of each layer's cuBLASLt candidate, such as "#0 | #3".
 std::string describe(const Tuned& tuned, int layer_count);
 

@@ -66,6 +66,10 @@ TEST(Capabilities, OnlyHopperRunsFusedStrategies) {
   EXPECT_THAT(verdict.fallback_reason, HasSubstr("device 1 has compute capability 10.0"));
   EXPECT_EQ(decide(facts, Strategy::kMicroBatch, Kernel::kAuto).fallback_reason, "");
 
+  const Verdict portable = decide(hoppers(2), Strategy::kPipeline, Kernel::kPortable);
+  EXPECT_THAT(portable.strategies, ElementsAre(Strategy::kTensor));
+  EXPECT_THAT(portable.fallback_reason, HasSubstr("kernel is 'portable'"));
+
   const Verdict asked = decide(hoppers(2), Strategy::kAuto, Kernel::kCublasLt);
   EXPECT_THAT(asked.strategies, ElementsAre(Strategy::kTensor, Strategy::kMicroBatch));
   EXPECT_EQ(asked.fallback_reason, "");

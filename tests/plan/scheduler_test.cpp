@@ -7,6 +7,7 @@
 #include <deque>
 #include <list>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "plan/checker.hpp"
@@ -53,7 +54,7 @@ class Launch {
         start_any(draw);
       } else if (Worker& worker = *movable[choice];
                  can_draw(worker, most_held) && (!can_finish(worker) || draw.one_in(2))) {
-        draw_ticket(worker);
+        draw_ticket(draw, worker);
       } else {
         finish(worker);
       }
@@ -68,6 +69,17 @@ class Launch {
   [[nodiscard]] bool all_drew_epoch(std::uint32_t epoch) const {
     return std::ranges::count(drawn_epochs_, epoch) == std::ssize(drawn_epochs_);
   }
+  /// Plays Cluster Launch Control, whose requests fail at random one time in `odds`, or never for
+  /// zero. With `spare_workers` the host has counted too many tickets, as it does for experts.
+  void draw_by_permit(int spare_workers, int odds) {
+    rules_.ticket_count += spare_workers;
+    rules_ = rules_for_permits(rules_);
+    rules_.ticket_count -= spare_workers;
+    unstarted_.resize(rules_.workers);
+    std::iota(unstarted_.begin(), unstarted_.end(), 0);
+    failure_odds_ = odds;
+  }
+  [[nodiscard]] int started_workers() const { return started_workers_; }
   void reverse_tickets() { std::ranges::reverse(tasks_); }
 
  private:
@@ -75,6 +87,7 @@ class Launch {
     TicketSource source;
     std::deque<int> held = {};
     bool is_dry = false;
+    bool was_refused = false;
   };
 
   [[nodiscard]] std::span<const Task> cluster(int ticket) const {
@@ -99,15 +112,30 @@ class Launch {
     return !worker.held.empty() && std::ranges::all_of(cluster(worker.held.front()), is_ready);
   }
 
-  void start_any(Draw& draw) {
+  int take_any_unstarted(Draw& draw) {
     std::swap(unstarted_[draw.between(0, static_cast<int>(unstarted_.size()) - 1)],
               unstarted_.back());
-    running_.push_back({TicketSource(rules_, slot_, unstarted_.back())});
+    const int number = unstarted_.back();
     unstarted_.pop_back();
+    return number;
   }
 
-  void draw_ticket(Worker& worker) {
-    const int ticket = worker.source.next();
+  void start_any(Draw& draw) {
+    running_.push_back({TicketSource(rules_, slot_, take_any_unstarted(draw))});
+    ++started_workers_;
+  }
+
+  bool try_cancel(Draw& draw, Worker& worker) {
+    EXPECT_FALSE(worker.was_refused) << "a request after a failure is undefined";
+    worker.was_refused = unstarted_.empty() || (*failure_odds_ > 0 && draw.one_in(*failure_odds_));
+    if (!worker.was_refused) take_any_unstarted(draw);
+    return !worker.was_refused;
+  }
+
+  void draw_ticket(Draw& draw, Worker& worker) {
+    const int ticket = failure_odds_
+                           ? worker.source.next_by_permit([&] { return try_cancel(draw, worker); })
+                           : worker.source.next();
     drawn_epochs_.push_back(worker.source.epoch());
     worker.is_dry = ticket == kNoTicket;
     if (!worker.is_dry) worker.held.push_back(ticket);
@@ -131,6 +159,8 @@ class Launch {
   std::list<Worker> running_;
   std::vector<int> runs_;
   std::vector<std::uint32_t> drawn_epochs_;
+  std::optional<int> failure_odds_;
+  int started_workers_ = 0;
 };
 
 constexpr int kMostTickets = 200;
@@ -162,6 +192,28 @@ TEST(Schedulers, FinishWithAnyNumberOfResidentWorkersAndLeaveTheSlotReady) {
         ASSERT_TRUE(launch.all_drew_epoch(++epoch));
         ASSERT_EQ(signals.header.counter, std::uint64_t{epoch} << 32);
         ASSERT_NE(signals.header.abandoned, epoch + 1);
+        ASSERT_EQ(std::ranges::count(signals.flags, epoch + 1), 0);
+      }
+    }
+  }
+}
+
+TEST(Schedulers, PermitsRunEachTicketOnceWhicheverRequestsFail) {
+  std::uint32_t epoch = UINT32_MAX - 1000;
+  Signals signals(4 * kMostTickets, epoch);
+  for (int seed = 0; seed < 200; ++seed) {
+    Draw draw(seed);
+    const Schedule schedule = random_small_schedule(draw);
+    for (const int resident : {1, 2, 3, draw.between(4, 20), schedule.ticket_count + 1}) {
+      for (const int odds : {0, 1, 2, 10}) {
+        SCOPED_TRACE(testing::Message() << "seed " << seed << ", " << resident << ", " << odds);
+        Launch launch(schedule, Scheduler::kDynamic, resident, signals);
+        launch.draw_by_permit(draw.one_in(2) ? 0 : draw.between(1, 50), odds);
+        ASSERT_TRUE(launch.run(draw, resident, draw.between(1, 2)));
+        ASSERT_TRUE(launch.ran_each_ticket_once());
+        ASSERT_TRUE(odds > 0 || launch.started_workers() <= resident);
+        ASSERT_TRUE(launch.all_drew_epoch(++epoch));
+        ASSERT_EQ(signals.header.counter, std::uint64_t{epoch} << 32);
         ASSERT_EQ(std::ranges::count(signals.flags, epoch + 1), 0);
       }
     }

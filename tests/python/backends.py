@@ -1,5 +1,6 @@
 """Which routes this machine can test."""
 
+import os
 from typing import NamedTuple
 
 import pytest
@@ -9,6 +10,8 @@ import tilepipe
 from tilepipe import _testing
 
 SCHEDULERS = ["single_tile", "static", "dynamic"]
+# With TILEPIPE_PORTABLE=1 the same GPU tests run the portable kernel, in child processes too.
+OWN_KERNEL = "portable" if os.environ.get("TILEPIPE_PORTABLE") == "1" else "hopper"
 
 
 def require_gpu():
@@ -22,6 +25,10 @@ def require_hopper():
     require_gpu()
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the GPU is not a Hopper")
+
+
+def require_own_kernel():
+    (require_hopper if OWN_KERNEL == "hopper" else require_gpu)()
 
 
 def sm_count(device):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tilepipe
-from backends import Backend, require_gpu, require_hopper
+from backends import OWN_KERNEL, Backend, require_gpu, require_hopper, require_own_kernel
 from cuda_helpers import CudaHelpers
 
 # torch's idle threads spin, which takes the cores from the CPU back end.
@@ -39,7 +39,7 @@ def device(request):
 def tiled_device(request):
     """The back ends that run plans, and so take overrides."""
     if request.param == "cuda":
-        require_hopper()
+        require_own_kernel()
     return request.param
 
 
@@ -49,13 +49,13 @@ def hopper(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "cuda-hopper", "cuda-cublaslt"])
+@pytest.fixture(params=["cpu", f"cuda-{OWN_KERNEL}", "cuda-cublaslt"])
 def backend(request):
     """Every route that a call can take."""
     return Backend.named(request.param)
 
 
-@pytest.fixture(params=["cuda-hopper", "cuda-cublaslt"])
+@pytest.fixture(params=[f"cuda-{OWN_KERNEL}", "cuda-cublaslt"])
 def gpu_backend(request):
     return Backend.named(request.param)
 

@@ -94,7 +94,8 @@ def test_trace_gives_each_device_a_process_on_one_time_line(cli, kind, tmp_path,
 @pytest.mark.slow
 def test_selftest_passes_every_strategy(cli, kind):
     report, text = report_and_text(cli, "selftest", *devices(kind, 4 if kind == "cpu" else 2))
-    (suite,) = report["suites"]
+    *others, suite = report["suites"]
+    assert [other["name"] for other in others] == ["portable kernel"] * (kind != "cpu")
     subjects = {check["subject"] for check in suite["checks"]}
     assert subjects == {*STRATEGIES, "auto", *["hybrid"] * (kind == "cpu")}
     for check in suite["checks"]:
@@ -139,6 +140,7 @@ def test_selftest_fails_when_tiles_miss_their_deadline(cli):
         ("trace --model gpt2 --devices cpu,cpu --strategy tensor", "cuBLASLt"),
         ("trace --model gpt2 --devices cpu,cpu --strategy ring", "ring"),
         ("selftest --timeout-s 0", "timeout_s"),
+        ("selftest --suite portable --devices cpu,cpu", "needs a GPU"),
     ],
 )
 def test_bad_flags_are_refused_before_any_work(cli, tmp_path, words, message):

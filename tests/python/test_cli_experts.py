@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tilepipe
-from backends import SCHEDULERS
+from backends import OWN_KERNEL, SCHEDULERS
 from experts import assert_moe_right, random_moe, stacked
 from run_verb import HIDDEN, INTERMEDIATE, refusal, relative_error, run_layer
 from test_checkpoint_layouts import DECODER, edit_config, save_model
@@ -193,7 +193,7 @@ def test_later_calls_take_the_winner(hopper, layout):
     block |= {name: stacked(block[name], layout) for name in ("gate_up", "down")}
     assert not _testing.route(**block).tuned
     report = tilepipe.tune_moe(**block, budget_s=0.3)
-    assert (report.backend, report.rejected) == ("hopper", [])
+    assert (report.backend, report.rejected) == (OWN_KERNEL, [])
     assert 0 < report.tuned_us <= report.untuned_us
     assert _testing.route(**block).tuned
     assert not _testing.route(**block, options=tilepipe.Options(max_sms=8)).tuned

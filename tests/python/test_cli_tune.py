@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from backends import OWN_KERNEL
 from processes import run_together
 
 BLOCK = ["--hidden", "512", "--intermediate", "1024", "--activation", "silu", "--gated"]
@@ -53,7 +54,8 @@ def test_a_later_process_takes_the_winner_until_its_entry_is_damaged(cli, hopper
     (tuned,) = cells(run(cli, tmp_path, "tune", "--tokens", "24", *QUICKLY))
     assert tuned["rejected"] == []
     assert tuned["tuned_us"] <= tuned["untuned_us"]
-    assert tuned["tuned_us"] <= 1.01 * min(tuned["hopper_us"], tuned["cublaslt_us"])
+    raced = ["hopper_us", "cublaslt_us"] if OWN_KERNEL == "hopper" else ["portable_us"]
+    assert tuned["tuned_us"] <= 1.01 * min(tuned[field] for field in raced)
 
     same, other = routes(cli, tmp_path, "24,25")
     assert (same["tuned"], same["backend"], other["tuned"]) == (True, tuned["backend"], False)
@@ -65,7 +67,7 @@ def test_a_later_process_takes_the_winner_until_its_entry_is_damaged(cli, hopper
 @pytest.mark.slow
 def test_eight_processes_tune_into_one_empty_directory(cli, hopper, tmp_path):
     environment = {"TILEPIPE_CACHE_DIR": str(tmp_path / "cache")}
-    command = [cli, "tune", *BLOCK, "--kernel", "hopper", "--budget-s", "0.1", "--tokens"]
+    command = [cli, "tune", *BLOCK, "--kernel", OWN_KERNEL, "--budget-s", "0.1", "--tokens"]
     for process in run_together([([*command, f"24,{own}"], environment) for own in range(1, 9)]):
         assert process.returncode == 0, process.stdout
     assert len(list((tmp_path / "cache").iterdir())) == 9
@@ -74,6 +76,6 @@ def test_eight_processes_tune_into_one_empty_directory(cli, hopper, tmp_path):
 @pytest.mark.slow
 def test_a_cache_that_cannot_be_written_is_only_a_warning(cli, hopper, tmp_path):
     (tmp_path / "file").touch()
-    process = run(cli, tmp_path / "file" / "cache", "tune", "--kernel", "hopper", *QUICKLY)
+    process = run(cli, tmp_path / "file" / "cache", "tune", "--kernel", OWN_KERNEL, *QUICKLY)
     assert cells(process)[0]["cache_file"] == ""
     assert "not saved" in process.stderr

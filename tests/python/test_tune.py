@@ -39,11 +39,11 @@ def test_later_calls_take_the_winner(hopper, cache_directory):
 
 def test_the_kernel_option_limits_the_search_of_a_chain(gpu_backend):
     kernel = gpu_backend.options.kernel
-    block = random_chain("cuda", {"hopper": 38, "cublaslt": 39}[kernel], [832, 704, 576, 448])
+    block = random_chain("cuda", 39 if kernel == "cublaslt" else 38, [832, 704, 576, 448])
     report = tilepipe.tune_chain(**block, options=gpu_backend.options, budget_s=BUDGET_S)
     # The winner also serves calls that leave the kernel open, so the untuned plan always races.
-    assert report.hopper_us is not None
-    assert (report.cublaslt_us is None) == (kernel == "hopper")
+    assert (report.portable_us if kernel == "portable" else report.hopper_us) is not None
+    assert (report.cublaslt_us is None) == (kernel != "cublaslt")
     assert report.backend == kernel or report.tuned_us == report.untuned_us
     route = _testing.route(**block, options=gpu_backend.options)
     assert (route.backend, route.tuned) == (kernel, report.backend == kernel)

@@ -5,6 +5,10 @@ target_compile_definitions(tune_test PRIVATE CACHE_V1="${CMAKE_CURRENT_SOURCE_DI
 # Test code compiles several times faster unoptimised; the library under it stays optimised.
 target_compile_options(tune_test PRIVATE -O0)
 
+# It replaces the library's list of GPUs, so it is a program of its own.
+tilepipe_add_test(other_gpus_test other_gpus_test.cpp)
+target_compile_options(other_gpus_test PRIVATE -O0)
+
 # The route's own sources, linked to a host imitation of the GPU, so this runs without one.
 if(TILEPIPE_HAS_CUDA AND TARGET CUDA::cublasLt)
   add_executable(

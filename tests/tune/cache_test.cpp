@@ -124,6 +124,35 @@ TEST_F(Cache, ExpertsHaveEntriesOfTheirOwn) {
   }
 }
 
+TEST_F(Cache, EachKernelHasWinnersOfItsOwn) {
+  TuningCache cache(folder());
+  cache.save(h100(), kBf16, llama(16), plan_of_width(224));
+  EXPECT_FALSE(cache.find(h100(), kBf16, llama(16), Kernel::kPortable));
+  const fs::path file =
+      cache.save(h100(), kBf16, llama(16), plan_of_width(96), Kernel::kPortable).file;
+  EXPECT_THAT(contents(file), HasSubstr(R"("kernel": "portable")"));
+  TuningCache later(folder());
+  for (const TuningCache* each : {&cache, &later}) {
+    EXPECT_EQ(each->find(h100(), kBf16, llama(16)), plan_of_width(224));
+    EXPECT_EQ(each->find(h100(), kBf16, llama(16), Kernel::kPortable), plan_of_width(96));
+  }
+}
+
+TEST_F(Cache, OnAnotherGpuAnEntryNeedNotNameItsKernelButMayNotNameHoppers) {
+  const gpu::Properties a100{"NVIDIA A100", 108, 80};
+  const Tuned cublaslt = gpu::CublasLtChoice{3, 7};
+  const fs::path file = TuningCache(folder()).save(a100, kBf16, llama(16), cublaslt).file;
+  const std::string field = R"("kernel": "portable",)";
+  const std::string text = contents(file);
+  ASSERT_THAT(text, HasSubstr(field));
+  const auto find_with = [&](std::string_view replacement) {
+    overwrite(file, std::string(text).replace(text.find(field), field.size(), replacement));
+    return TuningCache(folder()).find(a100, kBf16, llama(16));
+  };
+  EXPECT_EQ(find_with(""), cublaslt);
+  EXPECT_FALSE(find_with(R"("kernel": "hopper",)"));
+}
+
 TEST_F(Cache, ReadsFormatVersionOne) {
   const TuningCache cache(CACHE_V1);
   EXPECT_EQ(cache.find(h100(), kBf16, llama(16)), plan_of_width(224));

@@ -71,6 +71,28 @@ TEST(Search, SeesThroughNoiseAsLargeAsTheGaps) {
   EXPECT_GE(hits, 70);
 }
 
+TEST(Search, WhereCublasLtIsUntunedAPlanMustBeRightAndFaster) {
+  Candidates field = candidates(4, /*cublaslt=*/true);
+  field.kernel = Kernel::kPortable;
+  field.starts_from_cublaslt = true;
+  const auto winner_at = [&](double plan_us) {
+    return find_winner(field, pretend([=](int n) { return plan_us + n; }, 100), kAmpleS).winner;
+  };
+  EXPECT_EQ(winner_at(90), Tuned(plan(0)));
+  EXPECT_EQ(winner_at(103), Tuned(gpu::CublasLtChoice{5, 2}));
+
+  const Prepare with_wrong_plans = [](const Tuned& candidate) {
+    if (std::holds_alternative<Plan>(candidate)) throw DeviceError("it is wrong");
+    return pretend({}, 100)(candidate);
+  };
+  const Outcome outcome = find_winner(field, with_wrong_plans, kAmpleS);
+  EXPECT_EQ(outcome.winner, Tuned(gpu::CublasLtChoice{5, 2}));
+  EXPECT_EQ(outcome.untuned_us, 107);
+  EXPECT_FALSE(outcome.plan_us);
+  EXPECT_THAT(outcome.rejected,
+              testing::AllOf(testing::SizeIs(4), testing::Each(HasSubstr("portable"))));
+}
+
 TEST(Search, LooksOnceAtTheSlowerHalf) {
   std::vector<int> looks(64);
   find_winner(candidates(64), pretend([&](int n) { return ++looks[n], 200 - n; }), kAmpleS);

@@ -161,7 +161,7 @@ int main(int count, char** words) try {
     return std::find(words + 1, words + count, word) != words + count;
   };
   const Block block(
-      {.kernel = given("cublaslt") ? tilepipe::Kernel::kCublasLt : tilepipe::Kernel::kHopper,
+      {.kernel = given("cublaslt") ? tilepipe::Kernel::kCublasLt : tilepipe::Kernel::kAuto,
        .pipelined = !given("unpipelined")});
   (given("captured") ? run_captured : given("crowded") ? run_crowded : run_plain)(block);
   tilepipe::check();

@@ -1,0 +1,69 @@
+// The order of the portable kernel's waits, on every path through its PTX for Blackwell. That has
+// Cluster Launch Control, which no other GPU can run.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <fstream>
+#include <iterator>
+
+#include "ptx_kernel.hpp"
+
+namespace tilepipe::protocol {
+namespace {
+
+constexpr std::string_view kBlockMeets = "bar.sync 0";
+constexpr std::string_view kCopy = "cp.async.cg";
+constexpr std::string_view kCopiesLanded = "cp.async.wait_group";
+constexpr std::string_view kStoreResult = "st.global.cg";
+constexpr std::string_view kRequest = "clusterlaunchcontrol.try_cancel";
+constexpr std::string_view kReadReply = "clusterlaunchcontrol.query_cancel.is_canceled";
+constexpr std::string_view kProxyFence = "fence.proxy.async.shared::cta";
+constexpr std::string_view kFirstInstruction = "mov.b64";
+
+/// `from` leads to `to`, but only by way of `via`.
+struct Order {
+  std::string_view name;
+  std::string_view from;
+  std::string_view via;
+  std::string_view to;
+};
+
+constexpr auto kOrders = std::to_array<Order>({
+    {"all results are stored before the release", kStoreResult, kBlockMeets, "st.release.gpu"},
+    {"the block meets between an acquire and its copies", "ld.acquire.gpu", kBlockMeets, kCopy},
+    {"copies land before they are read", "cp.async.commit_group", kCopiesLanded, "ldmatrix"},
+    {"the other threads' copies too", kCopiesLanded, kBlockMeets, "ldmatrix"},
+    {"earlier kernels end before a copy", kFirstInstruction, "griddepcontrol.wait", kCopy},
+    {"and before a store", kFirstInstruction, "griddepcontrol.wait", kStoreResult},
+    {"the barrier is set up before a request", "mbarrier.init", kProxyFence, kRequest},
+    {"each request arms the barrier", kRequest, "mbarrier.arrive.expect_tx", kRequest},
+    {"a reply is awaited before it is read", kRequest, "mbarrier.try_wait", "ld.shared.b128"},
+    {"each reply is read before the next request", kRequest, kReadReply, kRequest},
+    {"a fence parts a reply from the next", kReadReply, kProxyFence, kRequest},
+});
+
+const PtxKernel& portable_kernel() {
+  static const PtxKernel kernel = [] {
+    std::ifstream file(PORTABLE_PTX_FILE);
+    return PtxKernel(std::string(std::istreambuf_iterator<char>(file), {}),
+                     "portable_chain_kernel");
+  }();
+  return kernel;
+}
+
+TEST(PortablePtx, KeepsEveryOrder) {
+  for (const Order& order : kOrders) {
+    EXPECT_TRUE(portable_kernel().has_path(order.from, order.to)) << order.name;
+    EXPECT_FALSE(portable_kernel().has_path(order.from, order.to, order.via)) << order.name;
+  }
+}
+
+TEST(PortablePtx, ReadsNeitherStaleDataNorTheNumberOfACancelledBlock) {
+  for (const std::string_view instruction :
+       {"ld.global.nc", "cp.async.ca", "clusterlaunchcontrol.query_cancel.get_first_ctaid"}) {
+    EXPECT_FALSE(portable_kernel().has(instruction)) << instruction;
+  }
+}
+
+}  // namespace
+}  // namespace tilepipe::protocol

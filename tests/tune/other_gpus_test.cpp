@@ -1,0 +1,139 @@
+// Which route a call takes on each kind of GPU. The cards are made up, and nothing runs on them.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstdlib>
+
+#include "api/portable_check.hpp"
+#include "api/ragged.hpp"
+#include "plan/checker.hpp"
+#include "plan/portable_planner.hpp"
+#include "tilepipe/tilepipe.hpp"
+#include "tune/cache.hpp"
+#include "tune/expert_data.hpp"
+#include "tune/random_block.hpp"
+
+namespace tilepipe {
+
+const gpu::Properties& gpu::properties(int ordinal) {
+  static const std::array<Properties, 6> cards{{{"A100", 108, 80},
+                                                {"RTX 4090", 128, 89},
+                                                {"B200", 148, 100},
+                                                {"RTX 5090", 170, 120},
+                                                {"H100", 132, 90},
+                                                {"T4", 40, 75}}};
+  return cards.at(ordinal);
+}
+
+namespace {
+
+constexpr std::array kOtherGpus{0, 1, 2, 3};
+constexpr int kH100 = 4;
+constexpr int kT4 = 5;
+
+class Routes : public testing::Test {
+ protected:
+  /// With no folder, winners stay in memory.
+  static void SetUpTestSuite() {
+    for (const char* name : {"TILEPIPE_CACHE_DIR", "XDG_CACHE_HOME", "HOME", "TILEPIPE_PORTABLE"})
+      unsetenv(name);
+  }
+
+  static Execution on(int ordinal, const Options& options = {}) {
+    return {.device = Device::cuda(ordinal), .options = options};
+  }
+
+  [[nodiscard]] Experts experts() const {
+    MoeArguments arguments = expert_data.arguments;
+    const Choices choices = expert_data.routing.choices();
+    arguments.expert_ids = choices.ids;
+    arguments.expert_weights = choices.weights;
+    arguments.has_fp32_weights = true;
+    arguments.out = block.chain(0, 40).out;
+    return make_experts(arguments);
+  }
+
+  ChainShape shape = mlp_shape(40, 64, 128, Activation::kSilu, /*gated=*/true);
+  RandomBlock block{Device::cpu(), {.shape = shape}};
+  RandomBlock product{Device::cpu(), {.shape = {40, 1, {LayerShape{64, 128}}}}};
+  std::vector<Chain> groups{product.chain(0, 40)};
+  ExpertData expert_data = random_experts(Device::cpu(), {.shape = {shape, 4, 2}});
+};
+
+TEST_F(Routes, DenseBlocksTakeCublasLtUnlessOurKernelIsAskedFor) {
+  const Chain chain = block.chain(0, 40);
+  for (const int card : kOtherGpus) {
+    EXPECT_EQ(route_of(chain, on(card)).backend, "cublaslt");
+    EXPECT_EQ(route_of(chain, on(card, {.scheduler = Scheduler::kStatic})).backend, "portable");
+    const Route asked = route_of(chain, on(card, {.kernel = Kernel::kPortable}));
+    EXPECT_EQ(asked.backend, "portable");
+    EXPECT_EQ(asked.plan, choose_portable_plan(shape_of(chain), gpu::properties(card).sms));
+  }
+  EXPECT_EQ(route_of(chain, on(kH100)).backend, "hopper");
+  EXPECT_EQ(route_of(chain, on(kH100, {.kernel = Kernel::kPortable})).backend, "portable");
+}
+
+TEST_F(Routes, AWinningPlanMovesOnlyItsOwnProblemToThePortableKernel) {
+  const Chain chain = block.chain(0, 33);
+  const std::size_t untuned_bytes = workspace_size(chain, on(0));
+  const Plan winner{1, 2, {StagePlan{.tile_width = 48}, StagePlan{.tile_width = 16}}};
+  process_cache().save(gpu::properties(0), chain.dtype, shape_of(chain), winner);
+
+  const Route tuned = route_of(chain, on(0));
+  EXPECT_EQ(tuned.backend, "portable");
+  EXPECT_EQ(tuned.plan, winner);
+  EXPECT_EQ(route_of(chain, on(0, {.kernel = Kernel::kCublasLt})).backend, "cublaslt");
+  EXPECT_EQ(route_of(chain, on(1)).backend, "cublaslt");
+  EXPECT_EQ(route_of(block.chain(0, 32), on(0)).backend, "cublaslt");
+  EXPECT_EQ(workspace_size(chain, on(0)), untuned_bytes) << "it must serve fewer tokens too";
+}
+
+TEST_F(Routes, AWinOfCublasLtDoesNotOverruleANamedKernel) {
+  const Chain chain = block.chain(0, 34);
+  process_cache().save(gpu::properties(0), chain.dtype, shape_of(chain), gpu::CublasLtChoice{1});
+  EXPECT_TRUE(route_of(chain, on(0)).tuned);
+  EXPECT_EQ(route_of(chain, on(0, {.kernel = Kernel::kPortable})).backend, "portable");
+}
+
+TEST_F(Routes, ExpertsAndGroupsTakeThePortableKernel) {
+  for (const int card : kOtherGpus) {
+    for (const Route& route : {route_of(experts(), on(card)), route_of(groups, on(card))}) {
+      EXPECT_EQ(route.backend, "portable");
+      EXPECT_EQ(route.plan.value().cluster_size, 1);
+    }
+    EXPECT_EQ(route_of(groups, on(card, {.kernel = Kernel::kCublasLt})).backend, "cublaslt");
+  }
+  EXPECT_EQ(route_of(experts(), on(kH100)).backend, "hopper");
+  EXPECT_EQ(route_of(groups, on(kH100)).backend, "hopper");
+}
+
+TEST_F(Routes, AKernelThatTheGpuLacksIsRefused) {
+  for (const Execution& execution :
+       {on(2, {.kernel = Kernel::kHopper}), on(kT4, {.kernel = Kernel::kPortable})}) {
+    EXPECT_THROW(route_of(block.chain(0, 40), execution), InvalidArgument);
+    EXPECT_THROW(route_of(experts(), execution), InvalidArgument);
+    EXPECT_THROW(route_of(groups, execution), InvalidArgument);
+  }
+}
+
+TEST(PortablePlans, AreSoundForAnyShapeAndGpu) {
+  for (const int tokens : {1, 17, 65, 300}) {
+    for (const int sms : {1, 20, 170}) {
+      ChainShape shape = mlp_shape(tokens, 520, 1096, Activation::kSilu, /*gated=*/tokens > 1);
+      shape.layer_storage[0].transposed = sms == 20;
+      const std::vector<Plan> plans = portable_candidates(shape, sms, 6);
+      EXPECT_EQ(plans.size(), 6);
+      EXPECT_EQ(plans.front(), choose_portable_plan(shape, sms));
+      for (const Plan& plan : plans) EXPECT_EQ(check_plan(plan, shape), std::nullopt);
+    }
+  }
+}
+
+TEST(FirstUseCheck, PassesRightResultsAndFailsALostTile) {
+  EXPECT_LT(first_use_error(Device::cpu(), {}), 5e-3);
+  EXPECT_FALSE(first_use_error(Device::cpu(), {.timeout_s = 0.01}, Probe{.dropped_ticket = 0}) < 1);
+  EXPECT_THROW(check(), TimeoutError);
+}
+
+}  // namespace
+}  // namespace tilepipe
