@@ -1,6 +1,6 @@
 """Keeps a missing derivative from turning into a silently wrong one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilepipe import _core
-from tilepipe._registry import LIBRARY, define
+from tilepipe._registry import define, tensors_in
 
 
 def no_backward_message(operation: str) -> str:
@@ -37,62 +37,43 @@ def forbid_backward(result: Tensor, call: _core.Operands) -> Tensor:
     return tied
 
 
-def _tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
-    lists = [each if isinstance(each, list) else [each] for each in arguments]
-    return [each for part in lists for each in part if isinstance(each, Tensor)]
-
-
-def needs_gradient(arguments: Iterable[Any]) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in _tensors_in(arguments))
-
-
 def refuse_tangents(operation: str, arguments: Iterable[Any]) -> None:
     """PyTorch itself would drop them."""
     if forward_ad._current_level < 0:
         return
-    if any(forward_ad.unpack_dual(each).tangent is not None for each in _tensors_in(arguments)):
+    if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors_in(arguments)):
         raise RuntimeError(f"tilepipe.{operation} has no forward-mode derivative")
 
 
-def register_no_gradient(name: str, message: str) -> None:
-    """Gives an operator a backward pass that raises when it runs.
-
-    torch.compile traces the backward pass along with the forward one, so raising at once would
-    also refuse a caller who never asks for a gradient.
+class _NoGradient(torch.autograd.Function):
+    """torch.compile traces the backward pass along with the forward one. Raising at once would
+    refuse a caller who never asks for a gradient, so an operator raises when it runs.
     """
 
-    def describe(argument: Any) -> Any:
-        if isinstance(argument, list):
-            return [describe(each) for each in argument]
-        return (argument.shape, argument.dtype) if isinstance(argument, Tensor) else None
+    @staticmethod
+    def forward(context: Any, run: Callable[[], Any], message: str, *inputs: Tensor) -> Any:
+        context.message = message
+        context.layouts = [(each.shape, each.dtype) for each in inputs]
+        result = run()
+        return tuple(result) if isinstance(result, list) else result
 
-    def keep(ctx: Any, inputs: Sequence[Any], output: Any, keyword_only_inputs: Any = None) -> None:
-        ctx.layouts = describe(list(inputs))
-
-    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        def missing(needed: Any, layout: Any) -> Any:
-            if isinstance(needed, list):
-                return [missing(*each) for each in zip(needed, layout, strict=True)]
-            if not needed:
-                return None
-            return torch.ops.tilepipe._no_gradient(_tensors_in(gradients), *layout, message)
-
-        return tuple(missing(list(context.needs_input_grad), context.layouts))
-
-    torch.library.register_autograd(f"tilepipe::{name}", backward, setup_context=keep, lib=LIBRARY)
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        missing = [
+            torch.ops.tilepipe._no_gradient(gradients, *layout, context.message) if needed else None
+            for layout, needed in zip(context.layouts, context.needs_input_grad[2:], strict=True)
+        ]
+        return None, None, *missing
 
 
-def register_refusal(name: str) -> None:
-    """Autograd cannot follow an operator that writes to an argument."""
-    operator = getattr(torch.ops.tilepipe, name).default
+def without_gradient(message: str) -> Callable[..., Any]:
+    """The history of an operator whose backward pass raises."""
 
-    def refuse_or_run(*arguments: Any, **keywords: Any) -> None:
-        if needs_gradient(arguments):
-            raise RuntimeError(f"{operator} has no backward pass, but an argument requires grad")
-        with torch._C._AutoDispatchBelowAutograd():
-            operator(*arguments, **keywords)
+    def run_with_history(run: Callable[[], Any], *arguments: Any) -> Any:
+        result = _NoGradient.apply(run, message, *tensors_in(arguments))  # type: ignore[no-untyped-call, unused-ignore]
+        return list(result) if isinstance(result, tuple) else result
 
-    LIBRARY.impl(name, refuse_or_run, "Autograd")
+    return run_with_history
 
 
 def _raise(_gradients: list[Tensor], _shape: list[int], _dtype: torch.dtype, message: str) -> None:
@@ -104,4 +85,5 @@ define(
     "(Tensor[] gradients, SymInt[] shape, ScalarType dtype, str message) -> Tensor",
     _raise,
     lambda gradients, shape, dtype, _message: gradients[0].new_empty(shape, dtype=dtype),
+    lambda run, *_arguments: run(),
 )

@@ -7,14 +7,14 @@ for scales and "" for a recipe.
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from tilepipe import _autograd, _core, _fakes, _mlp_gradient
-from tilepipe._options import OPERATOR_ARGUMENTS, Options, lower_options, operator_keywords
-from tilepipe._registry import define, join_weight
+from tilepipe._options import Options, lower_options, operator_keywords
+from tilepipe._registry import define, join_weight, needs_gradient
 
 _MLP_ARGUMENTS = (
     "Tensor x, Tensor up, Tensor down, Tensor? gate, Tensor? up_bias, Tensor? gate_bias, "
@@ -29,18 +29,23 @@ _MOE_ARGUMENTS = (
     "float up_offset"
 )
 _GROUPED_ARGUMENTS = "Tensor[] inputs, Tensor[] weights, Tensor?[] scales, str[] recipes"
+# The fields of Options. Inductor fails on an argument named `kernel`.
+_OPTIONS = (
+    'str scheduler="auto", str gpu_kernel="auto", bool pipelined=True, int? max_sms=None, '
+    "float timeout_s=10.0"
+)
 
 
 def call(
     operation: str, arguments: Sequence[Any], out: Tensor | None, options: Options | None
 ) -> Tensor:
     """Calls the functional operator, or with `out`, the one that writes to it."""
-    keywords = operator_keywords(operation, options)
+    keywords = _keywords(operation, options)
     _autograd.refuse_tangents(operation, arguments)
     functional: Callable[..., Tensor] = getattr(torch.ops.tilepipe, operation)
     if out is None:
         return functional(*arguments, **keywords)
-    if not _autograd.needs_gradient([*arguments, out]):
+    if not needs_gradient([*arguments, out]):
         getattr(torch.ops.tilepipe, f"{operation}_out")(*arguments, out, **keywords)
         return out
     # `out` may be x, whose values the backward pass needs.
@@ -51,7 +56,7 @@ def call(
 def call_grouped(
     arguments: Sequence[Any], outs: Iterable[Tensor] | None, options: Options | None
 ) -> list[Tensor]:
-    keywords = operator_keywords("grouped_gemm", options)
+    keywords = _keywords("grouped_gemm", options)
     _autograd.refuse_tangents("grouped_gemm", arguments)
     results: list[Tensor] = torch.ops.tilepipe.grouped_gemm(*arguments, **keywords)
     if outs is None:
@@ -75,9 +80,14 @@ def _copy_result(operation: str, name: str, result: Tensor, out: Tensor) -> Tens
     return out.copy_(result)
 
 
+def _keywords(operation: str, options: Options | None) -> dict[str, Any]:
+    fields = operator_keywords(operation, options)
+    return {"gpu_kernel" if name == "kernel" else name: value for name, value in fields.items()}
+
+
 @functools.lru_cache(maxsize=64)
-def _lowered(**options: Any) -> _core.Options:
-    return lower_options("Options", Options(**options))
+def _lowered(gpu_kernel: Any = "auto", **others: Any) -> _core.Options:
+    return lower_options("Options", Options(kernel=gpu_kernel, **others))
 
 
 def _joined(*parts: Sequence[Any]) -> list[Any]:
@@ -103,7 +113,8 @@ def _run_mlp(
     out: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    up, down, gate = _joined((up, down, gate), (up_scales, down_scales, gate_scales), recipes)
+    if any(recipes):
+        up, down, gate = _joined((up, down, gate), (up_scales, down_scales, gate_scales), recipes)
     extras = (gate, up_bias, gate_bias, down_bias, residual, norm_weight, norm_eps)
     return _core.lower_mlp(x, up, down, activation, *extras, out, _lowered(**options)).run()
 
@@ -141,7 +152,8 @@ def _run_moe(
     out: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    gate_up, down = _joined((gate_up, down), (gate_up_scales, down_scales), recipes)
+    if any(recipes):
+        gate_up, down = _joined((gate_up, down), (gate_up_scales, down_scales), recipes)
     tensors = (x, gate_up, down, expert_ids, expert_weights)
     extras = (gate_up_bias, down_bias, gated, interleaved, limit, alpha, up_offset)
     return _core.lower_moe(*tensors, activation, *extras, out, _lowered(**options)).run()
@@ -158,15 +170,20 @@ def _run_grouped_gemm(
     return _core.lower_grouped_gemm(inputs, groups, None, _lowered(**options)).run()
 
 
-def _define(
-    name: str, arguments: str, result: str, run: Callable[..., Any], fake: Callable[..., Any]
-) -> None:
-    schema = f"({arguments}, *, {OPERATOR_ARGUMENTS}) -> {result}"
-    define(name, schema, run, fake)
+def _schema(arguments: str, result: str) -> str:
+    return f"({arguments}, *, {_OPTIONS}) -> {result}"
 
 
-def _define_with_out(
-    name: str, arguments: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]
+def _no_backward(name: str) -> Callable[..., Any]:
+    return _autograd.without_gradient(_autograd.no_backward_message(name))
+
+
+def _define_pair(
+    name: str,
+    arguments: str,
+    run: Callable[..., Tensor],
+    fake: Callable[..., Tensor],
+    run_with_history: Callable[..., Tensor],
 ) -> None:
     def without_result(function: Callable[..., Tensor]) -> Callable[..., None]:
         def write(*operands: Any, **options: Any) -> None:
@@ -174,16 +191,23 @@ def _define_with_out(
 
         return write
 
-    _define(name, arguments, "Tensor", run, fake)
-    with_out = f"{arguments}, Tensor(a!) out"
-    _define(f"{name}_out", with_out, "()", without_result(run), without_result(fake))
-    _autograd.register_refusal(f"{name}_out")
+    def refuse(*_arguments: Any) -> NoReturn:
+        raise RuntimeError(
+            f"torch.ops.tilepipe.{name}_out has no backward pass, but an argument requires grad"
+        )
+
+    define(name, _schema(arguments, "Tensor"), run, fake, run_with_history)
+    with_out = _schema(f"{arguments}, Tensor(a!) out", "()")
+    define(f"{name}_out", with_out, without_result(run), without_result(fake), refuse)
 
 
-_define_with_out("mlp", _MLP_ARGUMENTS, _run_mlp, _fakes.mlp)
-_define_with_out("chain", _CHAIN_ARGUMENTS, _run_chain, _fakes.chain)
-_define_with_out("moe", _MOE_ARGUMENTS, _run_moe, _fakes.moe)
-_define("grouped_gemm", _GROUPED_ARGUMENTS, "Tensor[]", _run_grouped_gemm, _fakes.grouped_gemm)
-_mlp_gradient.register()
-for _name in ("chain", "moe", "grouped_gemm"):
-    _autograd.register_no_gradient(_name, _autograd.no_backward_message(_name))
+_define_pair("mlp", _MLP_ARGUMENTS, _run_mlp, _fakes.mlp, _mlp_gradient.run_with_history)
+_define_pair("chain", _CHAIN_ARGUMENTS, _run_chain, _fakes.chain, _no_backward("chain"))
+_define_pair("moe", _MOE_ARGUMENTS, _run_moe, _fakes.moe, _no_backward("moe"))
+define(
+    "grouped_gemm",
+    _schema(_GROUPED_ARGUMENTS, "Tensor[]"),
+    _run_grouped_gemm,
+    _fakes.grouped_gemm,
+    _no_backward("grouped_gemm"),
+)

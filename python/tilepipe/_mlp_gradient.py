@@ -4,17 +4,18 @@ The backward pass is an operator too. A compiler thus cannot move the recomputat
 forward pass, and its graph does not depend on the number of chunks.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilepipe._autograd import register_no_gradient
+from tilepipe._autograd import without_gradient
 from tilepipe._norm_gradient import RecomputedNorm
 from tilepipe._recompute import block_gradients
-from tilepipe._registry import LIBRARY, define, join_weight
+from tilepipe._registry import define, join_weight
 
 # The leading arguments of the forward operator, and those that the backward one takes of them.
 _FORWARD = (
@@ -22,6 +23,7 @@ _FORWARD = (
     *("up_scales", "down_scales", "gate_scales"),
 )
 _SAVED = tuple(name for name in _FORWARD if name not in ("down_bias", "residual"))
+_SAVED_PLACES = tuple(map(_FORWARD.index, _SAVED))
 _WEIGHTS = ("up", "down", "gate")
 
 
@@ -60,40 +62,43 @@ def _fake(output_gradient: Tensor, *arguments: Any) -> list[Tensor]:
     ]
 
 
-def _keep(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Any, output: Tensor) -> None:
-    ctx.save_for_backward(*(inputs[_FORWARD.index(name)] for name in _SAVED))
-    ctx.settings = inputs[len(_FORWARD) :]
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, run: Callable[[], Tensor], *arguments: Any) -> Tensor:
+        context.save_for_backward(*[arguments[place] for place in _SAVED_PLACES])
+        context.settings = arguments[len(_FORWARD) :]
+        return run()
+
+    @staticmethod
+    def backward(context: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        needed = list(itertools.compress(_FORWARD, context.needs_input_grad[1:]))
+        settings = context.settings
+        for name, recipe in zip(_WEIGHTS, settings[0], strict=True):
+            if f"{name}_scales" in needed or (recipe and name in needed):
+                raise RuntimeError(f"tilepipe.mlp: {name} is quantised, so it has no gradient")
+        gradients = {}
+        if wanted := [name for name in needed if name in _SAVED]:
+            saved = context.saved_tensors
+            found = torch.ops.tilepipe._mlp_backward(output_gradient, *saved, *settings, wanted)
+            gradients = dict(zip(wanted, found, strict=True))
+        if "down_bias" in needed:
+            gradients["down_bias"] = _as_rows(output_gradient).sum(0).to(output_gradient.dtype)
+        if "residual" in needed:
+            gradients["residual"] = output_gradient
+        return None, *map(gradients.get, _FORWARD), *[None] * len(settings)
 
 
-def _backward(context: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
-    saved = context.saved_tensors
-    needed = [
-        name for name, needs in zip(_FORWARD, context.needs_input_grad, strict=False) if needs
-    ]
-    for name in _WEIGHTS:
-        if saved[_SAVED.index(f"{name}_scales")] is not None and {name, f"{name}_scales"} & {
-            *needed
-        }:
-            raise RuntimeError(f"tilepipe.mlp: {name} is quantised, so it has no gradient")
-    gradients = {}
-    if wanted := [name for name in needed if name in _SAVED]:
-        found = torch.ops.tilepipe._mlp_backward(output_gradient, *saved, *context.settings, wanted)
-        gradients = dict(zip(wanted, found, strict=True))
-    if "down_bias" in needed:
-        gradients["down_bias"] = _as_rows(output_gradient).sum(0).to(output_gradient.dtype)
-    if "residual" in needed:
-        gradients["residual"] = output_gradient
-    return (*map(gradients.get, _FORWARD), *[None] * len(context.settings))
+# It takes the call to run, and then the arguments of the forward operator.
+run_with_history: Callable[..., Tensor] = _Recomputed.apply
 
-
-def register() -> None:
-    tensors = ", ".join(f"Tensor? {name}" for name in _SAVED)
-    settings = "str[] recipes, str activation, float norm_eps, str[] wanted"
-    schema = f"(Tensor output_gradient, {tensors}, {settings}) -> Tensor[]"
-    define("_mlp_backward", schema, _run, _fake)
-    register_no_gradient(
-        "_mlp_backward",
+define(
+    "_mlp_backward",
+    f"(Tensor output_gradient, {', '.join(f'Tensor? {name}' for name in _SAVED)}, "
+    "str[] recipes, str activation, float norm_eps, str[] wanted) -> Tensor[]",
+    _run,
+    _fake,
+    without_gradient(
         "tilepipe.mlp has no second derivative. Use PyTorch's own layers where a gradient is "
-        "itself differentiated.",
-    )
-    torch.library.register_autograd("tilepipe::mlp", _backward, setup_context=_keep, lib=LIBRARY)
+        "itself differentiated."
+    ),
+)

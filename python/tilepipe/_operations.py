@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from tilepipe import _autocast, _core, _library
+from tilepipe import _autocast, _core, _library, _mlp_gradient
 from tilepipe._autograd import forbid_backward
 from tilepipe._options import Options, lower_options
 from tilepipe._quantized_tensor import Weight
@@ -102,11 +102,12 @@ def mlp(
         )
         if not call.needs_gradient:
             return call.run()
-        del call  # It holds a result, and the operator makes its own.
 
     weights, scales, recipes = split_weights([up, down, gate])
     extras = (up_bias, gate_bias, down_bias, residual, norm_weight)
     arguments = (x, *weights, *extras, *scales, recipes, activation, norm_eps)
+    if not traced and out is None:
+        return _mlp_gradient.run_with_history(call.run, *arguments)
     return _library.call("mlp", arguments, out, options)
 
 

@@ -69,6 +69,10 @@ def _add(total: Tensor, term: Tensor, is_first: bool) -> None:
         total.add_(term)
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.nn.functional.linear(x, weight, bias)
+
+
 class _Backward:
     """Holds the gradients while the chunks add to them."""
 
@@ -92,13 +96,13 @@ class _Backward:
         layers = self._first_layers(columns)
         # Biases join their products before rounding, or ReLU would open at other places than it
         # did in the forward pass.
-        products = [torch.nn.functional.linear(x, *layer) for layer in layers]
+        products = [_linear(x, *layer) for layer in layers]
         parts = products[0].chunk(2, dim=1) if self._joins_projections else products
         gradients = dict(zip(self._projections, parts, strict=True))
         if list(totals) == ["down"]:
             hidden = torch.empty_like(gradients["up"])
         else:
-            hidden = output_gradient @ self._tensors["down"][:, columns]
+            hidden = _linear(output_gradient, self._tensors["down"][:, columns].T)
         _core.activation_gradient(
             self._activation, gradients["up"], gradients.get("gate"), hidden, "down" in totals
         )

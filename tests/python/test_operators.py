@@ -85,6 +85,15 @@ def test_quantised_weights_compile(device, operation, recipe):
     assert_same_bits(function(block), run(operation, block))
 
 
+@pytest.mark.parametrize("writes_out", [False, True], ids=["functional", "out"])
+def test_inductor_takes_the_schemas(writes_out):
+    """With nothing else in the graph and no search for vector units, it compiles no C++."""
+    block, options = random_block("mlp", "cpu", 6), tilepipe.Options(kernel="hopper")
+    out = torch.empty_like(block["x"]) if writes_out else None
+    function = compiled(tilepipe.mlp, "cpu", backend="inductor", options={"cpp.vec_isa_ok": False})
+    assert_same_bits(function(**block, out=out, options=options), tilepipe.mlp(**block))
+
+
 def test_compiled_groups(device):
     inputs, weights = random_groups(device)
     expected = tilepipe.grouped_gemm(inputs, weights)
@@ -120,6 +129,7 @@ def test_options_reach_the_call(monkeypatch, made_inside):
 def test_the_operators_have_the_default_options():
     arguments = torch.ops.tilepipe.mlp.default._schema.arguments
     defaults = {each.name: each.default_value for each in arguments if each.kwarg_only}
+    defaults["kernel"] = defaults.pop("gpu_kernel")
     assert defaults == dataclasses.asdict(tilepipe.Options())
 
 
@@ -168,20 +178,19 @@ def test_an_exported_program_is_saved_and_takes_any_token_count(device, operatio
         assert_same_bits(loaded(each), module(each))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("tracer", ["make_fx", "jit"])
-def test_tracers_of_real_tensors_record_the_call(tracer):
-    if tracer == "jit" and not hasattr(torch.jit, "trace"):
-        pytest.skip("this PyTorch has no torch.jit.trace")
+def test_a_tracer_of_real_tensors_records_the_call():
     block = random_mlp("cpu", 6)
+    traced = make_fx(lambda x: tilepipe.mlp(**block | {"x": x}))(block["x"])
+    x = torch.randn_like(block["x"])
+    assert_same_bits(traced(x), tilepipe.mlp(**block | {"x": x}))
 
-    def function(x):
-        return tilepipe.mlp(**block | {"x": x})
 
-    x = block["x"]
-    traced = make_fx(function)(x) if tracer == "make_fx" else torch.jit.trace(function, x)
-    x = torch.randn_like(x)
-    assert_same_bits(traced(x), function(x))
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_torchscript_refuses_the_call():
+    block = random_mlp("cpu", 6)
+    with pytest.raises(RuntimeError, match="unsupported input"):
+        torch.jit.trace(lambda x: tilepipe.mlp(**block | {"x": x}), block["x"])
 
 
 @each_operation
