@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace tilepipe::cli {
+namespace {
+
+std::optional<ConstScales> stored_scales(const std::optional<WeightScales>& weight) {
+  return weight ? std::optional(weight->scales) : std::nullopt;
+}
+
+}  // namespace
 
 ParallelBlock build_from(const Chain& chain, const ParallelSetup& setup,
                          const BuildOverrides& overrides) {
@@ -16,12 +23,19 @@ ParallelBlock build_from(const Chain& chain, const ParallelSetup& setup,
                              .gate = first.gate,
                              .up_bias = first.bias,
                              .gate_bias = first.gate_bias,
-                             .down_bias = last.bias};
+                             .down_bias = last.bias,
+                             .up_scales = stored_scales(first.scales),
+                             .gate_scales = stored_scales(first.gate_scales),
+                             .down_scales = stored_scales(last.scales)};
     return build(weights, setup, overrides);
   }
   std::vector<ConstMatrix> weights;
-  for (const Layer& layer : chain.layers()) weights.push_back(layer.weight);
-  return build(ChainWeights{chain.dtype, weights, first.activation}, setup, overrides);
+  std::vector<std::optional<ConstScales>> scales;
+  for (const Layer& layer : chain.layers()) {
+    weights.push_back(layer.weight);
+    scales.push_back(stored_scales(layer.scales));
+  }
+  return build(ChainWeights{chain.dtype, weights, first.activation, scales}, setup, overrides);
 }
 
 StrategyChoice choice_at(const ParallelBlock& block, std::int64_t tokens) {

@@ -11,6 +11,7 @@
 
 #include "tilepipe/devices.hpp"
 #include "tilepipe/options.hpp"
+#include "tilepipe/scales.hpp"
 #include "tilepipe/types.hpp"
 
 namespace tilepipe {
@@ -39,6 +40,9 @@ struct MlpWeights {
   std::optional<ConstVector> up_bias = std::nullopt;
   std::optional<ConstVector> gate_bias = std::nullopt;
   std::optional<ConstVector> down_bias = std::nullopt;
+  std::optional<ConstScales> up_scales = std::nullopt;
+  std::optional<ConstScales> gate_scales = std::nullopt;
+  std::optional<ConstScales> down_scales = std::nullopt;
 };
 
 /// As in ChainArguments.
@@ -46,6 +50,7 @@ struct ChainWeights {
   DType dtype = DType::kBFloat16;
   std::span<const ConstMatrix> weights = {};
   Activation activation = Activation::kIdentity;
+  std::span<const std::optional<ConstScales>> scales = {};
 };
 
 class ParallelBlock;
@@ -72,6 +77,8 @@ struct ParallelCall {
   std::optional<ConstMatrix> residual = std::nullopt;
   Matrix out = {};
   CUstream_st* stream = nullptr;
+  /// In place of the weights' dtype, if ParallelBlock::takes() it.
+  std::optional<DType> dtype = std::nullopt;
 };
 
 /// What runs for the token counts above the previous choice's, up to `most_tokens`.
@@ -92,6 +99,8 @@ class ParallelBlock {
 
   /// Where a call's tensors lie: the first device's memory, or this rank's.
   [[nodiscard]] Device device() const;
+  /// A block that holds only quantised weights, and no bias, takes either dtype.
+  [[nodiscard]] bool takes(DType dtype) const;
   [[nodiscard]] const std::vector<StrategyChoice>& choices() const;
   /// Why the block does not run as it was asked to. Empty if it does.
   [[nodiscard]] const std::string& fallback_reason() const;

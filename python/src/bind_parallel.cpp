@@ -58,10 +58,11 @@ void bind_parallel(nb::module_& module) {
   // The group and the block to share with must outlive it.
   nb::class_<Setup>(module, "Setup")
       .def(nb::init<decltype(Setup::devices), std::optional<Group>, std::string, std::int64_t,
-                    Options, const Block*, std::optional<BuildOverrides>>(),
+                    Options, const Block*, std::optional<BuildOverrides>,
+                    std::optional<std::string>>(),
            nb::arg("devices"), any("group"), nb::arg("strategy"), nb::arg("max_tokens"),
-           nb::arg("options"), any("share_with"), any("overrides"), nb::keep_alive<1, 3>(),
-           nb::keep_alive<1, 7>());
+           nb::arg("options"), any("share_with"), any("overrides"), any("dtype"),
+           nb::keep_alive<1, 3>(), nb::keep_alive<1, 7>());
   module.def(
       "build_mlp",
       [](const Setup& setup, nb::handle up, nb::handle down, nb::handle activation, nb::handle gate,

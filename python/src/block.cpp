@@ -1,5 +1,7 @@
 #include "block.hpp"
 
+#include <fmt/format.h>
+
 #include "core/refuse.hpp"
 
 namespace tilepipe::python {
@@ -10,22 +12,31 @@ class Builder {
  public:
   explicit Builder(std::string_view operation) : operation_(operation) {}
 
-  Tensor weight(std::string_view argument, nb::handle object, int index = -1) {
-    Tensor tensor({operation_, argument, index}, object);
-    if (!first_) first_ = tensor;
-    tensor.require_like(*first_);
-    requires_grad_ = requires_grad_ || tensor.requires_grad();
-    return tensor;
+  Weight weight(std::string_view argument, nb::handle object, int index = -1) {
+    Weight weight = read_weight({operation_, argument, index}, object);
+    adopt(weight.values, weight.scales.has_value());
+    return weight;
   }
 
   std::optional<ConstVector> bias(std::string_view argument, nb::handle object) {
     if (object.is_none()) return std::nullopt;
-    return weight(argument, object).vector();
+    const Tensor tensor({operation_, argument}, object);
+    adopt(tensor, /*is_quantized=*/false);
+    return tensor.vector();
   }
 
   template <typename Public, typename Weights>
   Block build(Weights weights, std::int64_t outputs, const Setup& given) const {
-    if (first_) weights.dtype = first_->dtype();
+    if (given.dtype) weights.dtype = parse_dtype(*given.dtype);
+    if (first_wide_) {
+      if (given.dtype && first_wide_->dtype() != weights.dtype) {
+        throw nb::type_error(fmt::format("{} is {}, but dtype asks for {}",
+                                         to_string(first_wide_->label()),
+                                         name(first_wide_->dtype()), *given.dtype)
+                                 .c_str());
+      }
+      weights.dtype = first_wide_->dtype();
+    }
     const ParallelSetup setup = lower(given);
     const auto build_native = [&]() -> ParallelBlock {
       const nb::gil_scoped_release released;
@@ -41,6 +52,16 @@ class Builder {
   }
 
  private:
+  void adopt(const Tensor& tensor, bool is_quantized) {
+    if (!first_) first_ = tensor;
+    if (!is_quantized) {
+      if (!first_wide_) first_wide_ = tensor;
+      tensor.require_like(*first_wide_);
+      requires_grad_ = requires_grad_ || tensor.requires_grad();
+    }
+    tensor.require_device_of(*first_);
+  }
+
   static nb::object make_anchor() {
     return nb::module_::import_("torch").attr("empty")(0).attr("requires_grad_")();
   }
@@ -69,6 +90,7 @@ class Builder {
 
   std::string_view operation_;
   std::optional<Tensor> first_;
+  std::optional<Tensor> first_wide_;  ///< The first that is not quantised.
   bool requires_grad_ = false;
 };
 
@@ -77,15 +99,23 @@ class Builder {
 Block build_mlp(const Setup& setup, const MlpWeightObjects& objects) {
   constexpr std::string_view kOperation = "ParallelMlp";
   Builder builder(kOperation);
+  const Weight up = builder.weight("up", objects.up);
+  const Weight down = builder.weight("down", objects.down);
   MlpWeights weights{
-      .up = builder.weight("up", objects.up).matrix(),
-      .down = builder.weight("down", objects.down).matrix(),
+      .up = up.values.matrix(),
+      .down = down.values.matrix(),
       .activation = read_activation(kOperation, objects.activation),
       .up_bias = builder.bias("up_bias", objects.up_bias),
       .gate_bias = builder.bias("gate_bias", objects.gate_bias),
       .down_bias = builder.bias("down_bias", objects.down_bias),
+      .up_scales = up.scales,
+      .down_scales = down.scales,
   };
-  if (!objects.gate.is_none()) weights.gate = builder.weight("gate", objects.gate).matrix();
+  if (!objects.gate.is_none()) {
+    const Weight gate = builder.weight("gate", objects.gate);
+    weights.gate = gate.values.matrix();
+    weights.gate_scales = gate.scales;
+  }
   return builder.build<ParallelMlp>(weights, weights.down.rows, setup);
 }
 
@@ -94,16 +124,22 @@ Block build_chain(const Setup& setup, nb::handle weights, nb::handle activation)
   const nb::tuple tensors = read_weights(kOperation, weights);
   Builder builder(kOperation);
   std::vector<ConstMatrix> views;
+  std::vector<std::optional<ConstScales>> scales;
   for (const nb::handle tensor : tensors) {
-    views.push_back(builder.weight("weights", tensor, static_cast<int>(views.size())).matrix());
+    const Weight weight = builder.weight("weights", tensor, static_cast<int>(views.size()));
+    views.push_back(weight.values.matrix());
+    scales.push_back(weight.scales);
   }
-  const ChainWeights chain{.weights = views, .activation = read_activation(kOperation, activation)};
+  const ChainWeights chain{
+      .weights = views, .activation = read_activation(kOperation, activation), .scales = scales};
   return builder.build<ParallelChain>(chain, views.empty() ? 0 : views.back().rows, setup);
 }
 
 BlockCall::BlockCall(const Block& block, nb::handle input, nb::handle residual, nb::handle out)
     : Operands(block.operation, input), block_(&block.native) {
-  x().require_for_block(block.dtype, block.native.device());
+  const DType dtype = block.native.takes(x().dtype()) ? x().dtype() : block.dtype;
+  x().require_for_block(dtype, block.native.device());
+  call_.dtype = dtype;
   if (block.gradient_anchor.is_valid()) depend_on(block.gradient_anchor);
   call_.x = input_rows(x());
   call_.residual = residual_rows(residual);

@@ -25,6 +25,7 @@ struct Setup {
   Options options;
   const Block* share_with;
   std::optional<BuildOverrides> overrides;
+  std::optional<std::string> dtype;  ///< For a block that has no 16-bit tensor.
 };
 
 /// The weights of tilepipe.ParallelMlp. Those left out are None.

@@ -137,6 +137,7 @@ class Setup:
         options: Options,
         share_with: Block | None,
         overrides: BuildOverrides | None,
+        dtype: str | None,
     ) -> None: ...
 
 class BlockCall(Operands):
@@ -156,15 +157,15 @@ class Block:
 def partitions(count: int, gpu: int) -> list[Partition]: ...
 def build_mlp(
     setup: Setup,
-    up: Tensor | None,
-    down: Tensor | None,
+    up: Weight | None,
+    down: Weight | None,
     activation: str,
-    gate: Tensor | None,
-    up_bias: Tensor | None,
-    gate_bias: Tensor | None,
-    down_bias: Tensor | None,
+    gate: Weight | None,
+    up_bias: Weight | None,
+    gate_bias: Weight | None,
+    down_bias: Weight | None,
 ) -> Block: ...
-def build_chain(setup: Setup, weights: Iterable[Tensor], activation: str) -> Block: ...
+def build_chain(setup: Setup, weights: Iterable[Weight], activation: str) -> Block: ...
 
 class BuildOverrides:
     def __init__(

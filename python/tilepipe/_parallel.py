@@ -16,8 +16,12 @@ from tilepipe._devices import CPU, Device, integer, lower_devices, torch_device
 from tilepipe._group import Membership
 from tilepipe._operations import Activation
 from tilepipe._options import Options, lower_options
+from tilepipe._quantized_tensor import QuantizedTensor, Weight
+from tilepipe._shards import Weights, join_shards
 
 Strategy = Literal["auto", "pipeline", "micro_batch", "tensor", "tensor_pipelined", "hybrid"]
+
+_DTYPE_NAMES = {None: None, torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class StrategyChoice(NamedTuple):
@@ -96,6 +100,7 @@ class ParallelBlock:
         max_tokens: int,
         options: Options | None,
         share_with: "ParallelBlock | None",
+        dtype: torch.dtype | None,
     ) -> tuple[_core.Setup, Membership | None]:
         operation = self._operation
         label = f"tilepipe.{operation}:"
@@ -105,6 +110,10 @@ class ParallelBlock:
             raise TypeError(f"{label} strategy is {strategy!r}, but must be a str")
         if not isinstance(share_with, ParallelBlock | None):
             raise TypeError(f"{label} share_with is {share_with!r}, but must be another block")
+        if not isinstance(dtype, torch.dtype | None) or dtype not in _DTYPE_NAMES:
+            raise TypeError(
+                f"{label} dtype is {dtype!r}, but must be torch.bfloat16 or torch.float16"
+            )
         self._max_tokens = integer(operation, "max_tokens", max_tokens, bits=64)
         lowered = [] if devices is None else lower_devices(operation, devices)
 
@@ -113,7 +122,8 @@ class ParallelBlock:
             self._place = _describe_devices(lowered)
         else:
             if devices is None:
-                lowered = [weight.get_device() if isinstance(weight, Tensor) else CPU]
+                values = weight.data if isinstance(weight, QuantizedTensor) else weight
+                lowered = [values.get_device() if isinstance(values, Tensor) else CPU]
             if len(lowered) != 1 or isinstance(lowered[0], Partition):
                 raise ValueError(
                     f"{label} devices is {_describe_devices(lowered)}, but with a group it must "
@@ -129,6 +139,7 @@ class ParallelBlock:
             lower_options(operation, options),
             share_with._block if share_with else None,
             self._overrides,
+            _DTYPE_NAMES[dtype],
         )
         return setup, membership
 
@@ -163,17 +174,19 @@ class ParallelMlp(ParallelBlock):
         options: How calls run.
         share_with: A block of the same shape and set-up, whose workspace and measured choice this
             one takes. Calls on the two are then ordered like calls on one.
+        dtype: That of x, for quantised weights without a bias. Such a block takes BF16 and FP16
+            alike, unless it has to dequantise them: to this dtype, or else to BF16.
     """
 
     _operation = "ParallelMlp"
 
     def __init__(
         self,
-        up: Tensor,
-        down: Tensor,
+        up: Weight,
+        down: Weight,
         *,
         activation: Activation,
-        gate: Tensor | None = None,
+        gate: Weight | None = None,
         up_bias: Tensor | None = None,
         gate_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
@@ -184,16 +197,17 @@ class ParallelMlp(ParallelBlock):
         max_tokens: int = 8192,
         options: Options | None = None,
         share_with: "ParallelMlp | None" = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         setup, membership = self._set_up(
-            up, devices, group, strategy, max_tokens, options, share_with
+            up, devices, group, strategy, max_tokens, options, share_with, dtype
         )
-        weights = {"up": up, "down": down, "gate": gate}
+        weights: Weights = {"up": up, "down": down, "gate": gate}
         weights |= {"up_bias": up_bias, "gate_bias": gate_bias, "down_bias": down_bias}
         if sharded:
             if membership is None:
                 raise ValueError("tilepipe.ParallelMlp: sharded is True, but needs a group")
-            weights = membership.join_shards(weights)
+            weights = join_shards(membership, weights, dtype)
         self._block = _core.build_mlp(setup, activation=activation, **weights)
         kind = activation if gate is None else f"gated {activation}"
         self._description = _describe_layers([weights["up"], weights["down"]], kind)
@@ -210,7 +224,7 @@ class ParallelChain(ParallelBlock):
 
     def __init__(
         self,
-        weights: Iterable[Tensor],
+        weights: Iterable[Weight],
         *,
         activation: Activation = "identity",
         devices: Iterable[Device | Partition] | None = None,
@@ -219,6 +233,7 @@ class ParallelChain(ParallelBlock):
         max_tokens: int = 8192,
         options: Options | None = None,
         share_with: "ParallelChain | None" = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         if not isinstance(weights, Iterable):
             raise TypeError(
@@ -227,16 +242,21 @@ class ParallelChain(ParallelBlock):
             )
         layers = list(weights)
         first = layers[0] if layers else None
-        setup, _ = self._set_up(first, devices, group, strategy, max_tokens, options, share_with)
+        setup, _ = self._set_up(
+            first, devices, group, strategy, max_tokens, options, share_with, dtype
+        )
         self._block = _core.build_chain(setup, layers, activation)
         self._description = _describe_layers(layers, activation)
         self._warn_of_fallback(share_with)
 
 
-def _describe_layers(weights: Iterable[Tensor | None], activation: str) -> str:
+def _describe_layers(weights: Iterable[Weight | None], activation: str) -> str:
     layers = [weight for weight in weights if weight is not None]
-    widths = [layers[0].size(1), *map(len, layers)]
-    return f"{' -> '.join(map(str, widths))} ({activation}, {layers[0].dtype})"
+    widths = [layers[0].shape[1], *map(len, layers)]
+    kinds = dict.fromkeys(
+        str(each.dtype) if isinstance(each, Tensor) else each.recipe for each in layers
+    )
+    return f"{' -> '.join(map(str, widths))} ({activation}, {' and '.join(kinds)})"
 
 
 def _describe_devices(devices: list[int | Partition]) -> str:

@@ -21,6 +21,10 @@ Device ParallelBlock::device() const {
   return state_->team->device();
 }
 
+bool ParallelBlock::takes(DType dtype) const {
+  return state_->has_16_bit_values ? dtype == state_->team->dtype : dtype <= DType::kFloat16;
+}
+
 const std::vector<StrategyChoice>& ParallelBlock::choices() const {
   return state_->team->choices;
 }
@@ -42,6 +46,10 @@ void run(const ParallelBlock& block, const ParallelCall& call, const ParallelOve
   const Team& team = *state.team;
   validate_tensors(state.operation, call.x, call.residual, call.out,
                    team.shape.layers().front().inputs, team.shape.layers().back().outputs);
+  if (call.dtype && !block.takes(*call.dtype)) {
+    refuse(state.operation, "the call's dtype is number {}, but must be the block's, {}",
+           static_cast<int>(*call.dtype), name(team.dtype));
+  }
   const ParallelPlan& chosen = plan_of(block, call.x.rows);
   const int micro_batches = overrides.micro_batches.value_or(chosen.micro_batches);
   if (micro_batches == chosen.micro_batches) {

@@ -1,9 +1,11 @@
 #include "parallel/bound_call.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/slice.hpp"
 #include "parallel/device_work.hpp"
+#include "parallel/window.hpp"
 
 namespace tilepipe {
 namespace {
@@ -33,6 +35,7 @@ BoundCall::BoundCall(const ParallelBlock::State& block, const Way& way, const Pa
       overrides(forced),
       block_(block),
       way_(way),
+      dtype_(call.dtype.value_or(team.dtype)),
       needs_epoch_(plan.topology.is_group || is_fused(plan.strategy)),
       buffers_(scratch_of(team, plan)) {
   for (int buffer = 0; buffer < std::ssize(plan.buffers) && call.x.rows > 0; ++buffer) {
@@ -56,7 +59,12 @@ bool BoundCall::is_out_of_reach(int buffer, [[maybe_unused]] const void* data) c
 
 void BoundCall::bind_callers_tensor(int buffer) {
   const auto bind_input = [&](const ConstMatrix& view, const Matrix& spare) {
-    const bool is_staged = !has_aligned_rows(view) || is_out_of_reach(buffer, view.data);
+    // A row pass reads whole 16 bytes, which must not reach past the caller's tensor.
+    const bool is_read_too_far = plan.shape.precision() == Precision::kFp8 &&
+                                 plan.buffers[buffer].role == BufferPlan::Role::kInput &&
+                                 view.columns % kStoreUnit != 0;
+    const bool is_staged =
+        !has_aligned_rows(view) || is_read_too_far || is_out_of_reach(buffer, view.data);
     buffers_[buffer].values = is_staged ? rows_of(spare, 0, view.rows) : as_buffer(view);
     if (is_staged) staged_inputs_.push_back({view, buffers_[buffer].values});
   };
@@ -113,12 +121,12 @@ void BoundCall::sleep_if_slowed(int device, CUstream_st* stream) const {
 
 void BoundCall::stage_inputs() const {
   for (const Copy& copy : staged_inputs_) {
-    run_copy(team.dtype, copy, {team.device(), call.stream});
+    run_copy(dtype_, copy, {team.device(), call.stream});
   }
 }
 
 void BoundCall::deliver_output() const {
-  if (staged_output_) run_copy(team.dtype, *staged_output_, {team.device(), call.stream});
+  if (staged_output_) run_copy(dtype_, *staged_output_, {team.device(), call.stream});
 }
 
 bool BoundCall::runs(const Step& step) const {
@@ -134,8 +142,10 @@ bool BoundCall::holds_meetings(const Step& step) {
 BufferView BoundCall::view_of(const Place& place, const Step& step) const {
   const Span tokens = tokens_of(plan, step, call.x.rows);
   BufferView view = buffers_[place.buffer];
-  view.values = columns_of(rows_of(view.values, tokens.begin, tokens.size()), place.columns.begin,
-                           place.columns.size());
+  const bool is_fp8 = plan.buffers[place.buffer].is_fp8;
+  view.values = window_of(view.values, tokens, place.columns, is_fp8 ? 1 : kElementBytes);
+  if (is_fp8)
+    view.scales.data += place.columns.begin / kTokenScaleValues * view.scales.stride + tokens.begin;
   if (view.flags.first != nullptr) {
     view.flags.first = view.flags.row(static_cast<int>(tokens.begin / kTileRows)) +
                        place.columns.begin / kLinkColumns;
@@ -155,11 +165,12 @@ std::vector<Inlet> BoundCall::addends_of(const Step& step) const {
 }
 
 LinkedLaunch BoundCall::launch_of(const Step& step) const {
-  LinkedLaunch launch{.chain = {.operation = block_.operation, .dtype = team.dtype},
+  LinkedLaunch launch{.chain = {.operation = block_.operation, .dtype = dtype_},
                       .shape = shape_of(plan, step, call.x.rows),
                       .links = {.header = &team.members[step.device].signals->header,
                                 .device = step.device,
-                                .addends = addends_of(step)}};
+                                .addends = addends_of(step)},
+                      .has_row_pass = has_row_pass(plan, step)};
   for (const Product& product : step.products) {
     const int stage = launch.chain.layer_count++;
     Layer& layer = launch.chain.layers()[stage];
@@ -170,18 +181,19 @@ LinkedLaunch BoundCall::launch_of(const Step& step) const {
     StageLinks& links = launch.links.stages[stage];
     if (product.input) {
       const BufferView view = view_of(*product.input, step);
-      links.input = {view.values, view.flags};
+      links.input = {view.values, view.flags, view.scales};
     }
     for (const Delivery& delivery : product.deliveries) {
       const BufferView view = view_of(delivery.target, step);
-      links.outlets.push_back({view.values, view.flags, static_cast<int>(delivery.first_column)});
+      links.outlets.push_back(
+          {view.values, view.flags, static_cast<int>(delivery.first_column), view.scales});
     }
   }
   return launch;
 }
 
 Sum BoundCall::sum_of(const Step& step) const {
-  Sum sum{.dtype = team.dtype};
+  Sum sum{.dtype = dtype_};
   for (const Inlet& addend : addends_of(step)) sum.addends[sum.addend_count++] = addend.values;
   for (const Place& target : step.targets) {
     sum.targets[sum.target_count++] = view_of(target, step).values;
@@ -197,7 +209,7 @@ Sum BoundCall::sum_of(const Step& step) const {
 
 void BoundCall::run_fused(int index, const Execution& execution) const {
   const Step& step = plan.steps[index];
-  const LinkedLaunch launch = launch_of(step);
+  LinkedLaunch launch = launch_of(step);
   const auto found = overrides.steps.find(index);
   Overrides forced = found == overrides.steps.end() ? Overrides{} : found->second;
   if (step.device == overrides.slowed_device) {
@@ -205,12 +217,13 @@ void BoundCall::run_fused(int index, const Execution& execution) const {
     forced.probe->delayed_stage = launch.shape.layer_count - 1;
     forced.probe->delay_ns = overrides.delay_ns;
   }
-  run_linked(launch, execution, forced);
+  run_linked(std::move(launch), execution, forced);
 }
 
 void BoundCall::run_on_library(const Step& step, const Execution& execution) const {
-  const auto& [layers, shape, links] = launch_of(step);
-  Chain chain = layers;
+  const LinkedLaunch launch = launch_of(step);
+  const Links& links = launch.links;
+  Chain chain = launch.chain;
   chain.x = links.stages.front().input.values;
   chain.out = links.stages[chain.layer_count - 1].outlets.front().values;
   if (!links.addends.empty()) chain.residual = links.addends.front().values;
@@ -246,7 +259,7 @@ void BoundCall::all_reduce(std::span<const std::pair<int, CUstream_st*>> steps) 
   }
   // The padding of each row is summed too, which makes it one dense reduction.
   if constexpr (TILEPIPE_HAS_CUDA) {
-    gpu::sum_by_nccl(*team.nccl, parts, team.dtype, values.rows * values.row_stride);
+    gpu::sum_by_nccl(*team.nccl, parts, dtype_, values.rows * values.row_stride);
   }
 }
 

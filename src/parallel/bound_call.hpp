@@ -64,6 +64,7 @@ class BoundCall {
 
   const ParallelBlock::State& block_;
   const Way& way_;
+  DType dtype_;
   bool needs_epoch_;
   std::vector<BufferView> buffers_;
   std::vector<Copy> staged_inputs_;

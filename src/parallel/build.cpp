@@ -1,7 +1,9 @@
 // From weights and a setup to a block that is ready to run.
 #include <algorithm>
 
+#include "core/chain_parts.hpp"
 #include "core/refuse.hpp"
+#include "cuda/gpu.hpp"
 #include "parallel/choosing.hpp"
 #include "parallel/executor.hpp"
 #include "parallel/survey.hpp"
@@ -15,13 +17,23 @@ using BlockState = std::shared_ptr<ParallelBlock::State>;
 
 BlockState store_weights(const Chain& chain, Device source, std::shared_ptr<Team> team) {
   const auto block = std::make_shared<ParallelBlock::State>(chain.operation, std::move(team));
+  block->has_16_bit_values = std::ranges::any_of(chain.layers(), [](const Layer& layer) {
+    return !layer.scales || layer.bias || layer.gate_bias;
+  });
   for (const ParallelPlan& plan : block->team->plans) {
     block->weights.add(*block->team, plan, chain, source);
   }
   return block;
 }
 
-/// Runs a small block in which every device sends tiles to every other, and throws DeviceError if
+bool all_take_quantized(const DeviceFacts& facts, Kernel kernel) {
+  return (kernel == Kernel::kAuto || kernel == Kernel::kHopper) &&
+         std::ranges::all_of(facts.compute_capability, [](int capability) {
+           return capability == 0 || capability == gpu::kHopperCapability;
+         });
+}
+
+/// Runs a small block in which the devices send tiles to one another, and throws DeviceError if
 /// its result is wrong. Some machines report peer access and yet corrupt what crosses it.
 void test_transfers(const ParallelBlock::State& block, const Chain& chain) {
   const Team& team = *block.team;
@@ -63,11 +75,14 @@ class BlockBuilder {
       if (!setup_.weights_device.is_cpu())
         gpu::synchronize(setup_.weights_device.gpu, setup_.stream);
     }
-    if (shared) return store_weights(chain_, setup_.weights_device, shared);
+    const Verdict verdict = shared ? shared->verdict : find_what_works();
+    const UniformChain uniform(chain_, setup_.weights_device, verdict.takes_quantized);
+    if (shared) return store_weights(uniform.chain(), setup_.weights_device, shared);
 
-    const Verdict verdict = find_what_works();
-    const BlockState block = store_weights(chain_, setup_.weights_device,
-                                           make_team(chain_, setup_, overrides_, verdict, ranks_));
+    const BlockState block =
+        store_weights(uniform.chain(), setup_.weights_device,
+                      make_team(uniform.chain(), setup_, overrides_, verdict, ranks_));
+    block->team->description = describe(chain_, setup_);
     block->team->nccl = nccl_;
     ranks_.gather_text({});  // Copying can take one rank longer than a call's deadline.
     choose_plans(*block, ranks_);
@@ -94,6 +109,11 @@ class BlockBuilder {
     for (int i = 0; i < chain_.layer_count; ++i) {
       if (chain_.layers()[i].bias) mine += fmt::format(", a bias in layer {}", i);
       if (chain_.layers()[i].gate_bias) mine += ", a gate bias";
+      for (const auto& each : {chain_.layers()[i].gate_scales, chain_.layers()[i].scales}) {
+        if (each)
+          mine += fmt::format(", {} {} in layer {}", name(each->scales.recipe),
+                              name(each->scales.format), i);
+      }
     }
     if (shared != nullptr) mine += fmt::format(", sharing workspace {:08x}", shared->identity);
     const std::vector<std::string> all = ranks_.gather_text(mine);
@@ -107,10 +127,21 @@ class BlockBuilder {
   /// Tries what the facts promise, and decides again after each failure.
   Verdict find_what_works() {
     DeviceFacts facts = survey(setup_, overrides_, ranks_);
-    const auto verdict = [&] { return decide(facts, setup_.strategy, setup_.options.kernel); };
+    const auto verdict = [&] {
+      Verdict decided = decide(facts, setup_.strategy, setup_.options.kernel);
+      decided.takes_quantized = all_take_quantized(facts, setup_.options.kernel);
+      return decided;
+    };
     if (const Verdict first = verdict();
         first.has_links && first.topology.devices > 1 && !first.topology.shares_memory) {
-      const std::string failure = try_transfers(first);
+      const bool has_fused = std::ranges::any_of(first.strategies, is_fused);
+      std::string failure = try_transfers(
+          first, has_fused ? Strategy::kTensorPipelined : Strategy::kTensor, Precision::k16Bit);
+      // The scales of FP8 activations travel apart from their tiles.
+      if (failure.empty() && has_fused && chain_.layers().front().precision() == Precision::kFp8 &&
+          is_one_part(chain_, first.takes_quantized)) {
+        failure = try_transfers(first, Strategy::kPipeline, Precision::kFp8);
+      }
       if (!failure.empty()) facts.transfer_failure = "the transfer self-test failed: " + failure;
     }
     if (verdict().topology.has_nccl) facts.nccl_failure = try_nccl();
@@ -120,15 +151,16 @@ class BlockBuilder {
     return verdict();
   }
 
-  std::string try_transfers(Verdict verdict) {
-    const bool has_fused = std::ranges::any_of(verdict.strategies, is_fused);
-    verdict.strategies = {has_fused ? Strategy::kTensorPipelined : Strategy::kTensor};
+  std::string try_transfers(Verdict verdict, Strategy strategy, Precision precision) {
+    verdict.strategies = {strategy};
     verdict.topology.has_nccl = false;
     ParallelSetup setup = setup_;
     setup.max_tokens = kTileRows + 8;
-    const std::int64_t width = std::int64_t{kLinkColumns} * verdict.topology.devices;
-    RandomBlock data(Device::cpu(), {chain_.dtype, mlp_shape(setup.max_tokens, width, width,
-                                                             Activation::kIdentity, false)});
+    const std::int64_t width = std::int64_t{block_k(precision)} * verdict.topology.devices;
+    BlockSpec spec{chain_.dtype,
+                   mlp_shape(setup.max_tokens, width, width, Activation::kIdentity, false)};
+    if (precision == Precision::kFp8) spec = quantized(spec, Quantization{Recipe::kFp8Block});
+    RandomBlock data(Device::cpu(), spec);
     data.poison_output();
     const Chain chain = data.chain(0, setup.max_tokens);
 
@@ -189,20 +221,32 @@ Matrix no_tokens(std::int64_t columns) {
 
 ParallelBlock build(const MlpWeights& weights, const ParallelSetup& setup,
                     const BuildOverrides& overrides) {
-  const auto& [dtype, up, down, activation, gate, up_bias, gate_bias, down_bias] = weights;
-  return build_from("ParallelMlp",
-                    MlpArguments{dtype, no_tokens(up.columns), up, down, activation, gate, up_bias,
-                                 gate_bias, down_bias, std::nullopt, no_tokens(down.rows)},
-                    setup, overrides);
+  const auto& [dtype, up, down, activation, gate, up_bias, gate_bias, down_bias, up_scales,
+               gate_scales, down_scales] = weights;
+  MlpArguments arguments{dtype,
+                         no_tokens(up.columns),
+                         up,
+                         down,
+                         activation,
+                         gate,
+                         up_bias,
+                         gate_bias,
+                         down_bias,
+                         std::nullopt,
+                         no_tokens(down.rows)};
+  arguments.up_scales = up_scales;
+  arguments.gate_scales = gate_scales;
+  arguments.down_scales = down_scales;
+  return build_from("ParallelMlp", arguments, setup, overrides);
 }
 
 ParallelBlock build(const ChainWeights& weights, const ParallelSetup& setup,
                     const BuildOverrides& overrides) {
-  const auto& [dtype, layers, activation] = weights;
+  const auto& [dtype, layers, activation, scales] = weights;
   return build_from(
       "ParallelChain",
       ChainArguments{dtype, no_tokens(layers.empty() ? 0 : layers.front().columns), layers,
-                     activation, no_tokens(layers.empty() ? 0 : layers.back().rows)},
+                     activation, no_tokens(layers.empty() ? 0 : layers.back().rows), scales},
       setup, overrides);
 }
 

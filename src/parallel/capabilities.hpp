@@ -33,6 +33,8 @@ struct Verdict {
   std::vector<Strategy> strategies = {};
   /// Empty if the block runs as it was asked to.
   std::string fallback_reason = {};
+  /// Every device can multiply quantised weights.
+  bool takes_quantized = false;
 };
 
 Verdict decide(const DeviceFacts& facts, Strategy asked, Kernel kernel);

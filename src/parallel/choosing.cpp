@@ -200,7 +200,9 @@ void choose_plans(const ParallelBlock::State& block, Ranks& ranks) {
     // NCCL connects anew for some sizes, which a call could not do with a peer missing.
     if (ways.size() == 1 && is_gpu && (is_last || team.nccl)) contest.sample(ways.front(), tokens);
     const ParallelPlan& best = candidates[ways.size() == 1 ? 0 : contest.winner(ways, tokens)];
-    if (is_gpu && !is_fused(best.strategy) && contest.flops_at(tokens) > kFlopsWorthTuning) {
+    const bool is_on_cublaslt =
+        is_gpu && !is_fused(best.strategy) && team.shape.precision() == Precision::k16Bit;
+    if (is_on_cublaslt && contest.flops_at(tokens) > kFlopsWorthTuning) {
       team.library_choices[tokens] = tune_library(contest, best, tokens);
     }
 

@@ -18,6 +18,15 @@
 #endif
 
 namespace tilepipe {
+namespace {
+
+/// Whatever the tuner may have found, so that the workspace that was set aside stays enough.
+Execution on_own_kernel(Execution execution) {
+  execution.options.kernel = Kernel::kHopper;
+  return execution;
+}
+
+}  // namespace
 
 void run_entry(const Entry& entry, const Execution& execution) {
   if (execution.device.is_cpu()) return cpu::enter(entry);
@@ -83,6 +92,7 @@ void run_sleep(int duration_ns, const Execution& execution) {
 
 void run_library(const Chain& chain, [[maybe_unused]] const gpu::CublasLtChoice& choice,
                  const Execution& execution) {
+  if (chain.layers().front().scales) return run(chain, on_own_kernel(execution));
   if (execution.device.is_cpu()) return run(chain, execution);
 #if TILEPIPE_HAS_CUDA
   gpu::run_cublaslt(chain, execution, choice);
@@ -90,6 +100,11 @@ void run_library(const Chain& chain, [[maybe_unused]] const gpu::CublasLtChoice&
 }
 
 std::size_t library_workspace_size(const ChainShape& shape, Device device) {
+  std::optional<WeightScales> scales;
+  if (shape.precision() != Precision::k16Bit) {
+    const Recipe recipe = shape.precision() == Precision::kFp8 ? Recipe::kFp8Block : Recipe::kMxfp8;
+    scales = WeightScales{{.recipe = recipe, .row_stride = 0}};
+  }
   Arena layout;
   Chain chain{.operation = "parallel block",
               .x = layout.take_matrix(shape.tokens, shape.layers().front().inputs),
@@ -97,10 +112,15 @@ std::size_t library_workspace_size(const ChainShape& shape, Device device) {
               .out = layout.take_matrix(shape.tokens, shape.layers().back().outputs)};
   for (int i = 0; i < shape.layer_count; ++i) {
     const LayerShape& layer = shape.layers()[i];
-    chain.layers()[i] = {.weight = layout.take_matrix(layer.outputs, layer.inputs),
-                         .activation = layer.activation};
-    if (layer.gated) chain.layers()[i].gate = layout.take_matrix(layer.outputs, layer.inputs);
+    Layer& made = chain.layers()[i];
+    made = {.weight = layout.take_matrix(layer.outputs, layer.inputs),
+            .activation = layer.activation,
+            .scales = scales};
+    if (!layer.gated) continue;
+    made.gate = layout.take_matrix(layer.outputs, layer.inputs);
+    made.gate_scales = scales;
   }
+  if (scales) return workspace_size(chain, on_own_kernel({device}));
   if constexpr (TILEPIPE_HAS_CUDA) {
     if (!device.is_cpu()) return gpu::cublaslt_workspace_size(chain);
   }

@@ -20,7 +20,8 @@ void run_copy(DType dtype, const Copy& copy, const Execution& execution);
 void run_fill(std::span<std::uint32_t> words, std::uint32_t value, const Execution& execution);
 void run_sleep(int duration_ns, const Execution& execution);
 
-/// All matrices have aligned rows. The CPU back end stands in for cuBLASLt.
+/// All matrices have aligned rows. Our own back ends stand in for cuBLASLt on the CPU, and for
+/// quantised weights.
 void run_library(const Chain& chain, const gpu::CublasLtChoice& choice, const Execution& execution);
 std::size_t library_workspace_size(const ChainShape& shape, Device device);
 

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "core/chain_parts.hpp"
 #include "core/refuse.hpp"
 #include "cuda/gpu.hpp"
 #include "cuda/graph_timer.hpp"
@@ -142,6 +143,8 @@ std::string describe(const Chain& chain, const ParallelSetup& setup) {
   const Layer& first = chain.layers().front();
   std::string text = fmt::format("{} {}", name(chain.dtype), first.weight.columns);
   for (const Layer& layer : chain.layers()) text += fmt::format(" -> {}", layer.weight.rows);
+  if (first.scales && is_one_part(chain, /*takes_quantized=*/true))
+    text += first.precision() == Precision::kFp8 ? ", FP8 weights" : ", MXFP8 weights";
   const Options& options = setup.options;
   text += fmt::format(
       ", {}{}, strategy '{}', max_tokens {}, kernel '{}', scheduler '{}', max_sms {}, timeout_s {}",

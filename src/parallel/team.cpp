@@ -40,7 +40,8 @@ struct ScratchCursor {
   std::size_t used_flags = 0;
 
   BufferView take(const BufferPlan& buffer, std::int64_t tokens) {
-    BufferView view{arena.take_matrix(tokens, buffer.width)};
+    BufferView view{arena.take_matrix(tokens, buffer.width, buffer.is_fp8 ? 1 : kElementBytes)};
+    if (buffer.is_fp8) view.scales = take_token_scales(arena, tokens, buffer.width);
     if (!buffer.has_flags) return view;
     const std::int64_t per_row = ceil_div(buffer.width, kLinkColumns);
     if (flags != nullptr) view.flags = {flags + used_flags, static_cast<int>(per_row)};
@@ -162,7 +163,7 @@ std::size_t launch_bytes(const Team& team, int device) {
       if (step.device != device || step.products.empty()) continue;
       const ChainShape shape = shape_of(plan, step, team.max_tokens);
       bytes = std::max(bytes, step.kind == Step::Kind::kFused
-                                  ? linked_workspace_size(shape)
+                                  ? linked_workspace_size(shape, has_row_pass(plan, step))
                                   : library_workspace_size(shape, member.device));
     }
   }
@@ -214,8 +215,8 @@ std::shared_ptr<Team> make_team(const Chain& chain, const ParallelSetup& setup,
                                                             .gated = layer.gate.has_value(),
                                                             .activation = layer.activation};
   }
+  team->shape = with_precision(team->shape, chain.layers().front().precision());
   team->max_tokens = setup.max_tokens;
-  team->description = describe(chain, setup);
   team->identity = ranks.gather(std::random_device()()).front();
   team->verdict = verdict;
   team->overrides = overrides;

@@ -78,6 +78,7 @@ struct ParallelBlock::State {
   std::string_view operation;
   std::shared_ptr<Team> team;
   ShardStore weights = {};
+  bool has_16_bit_values = true;  ///< Among its weights and biases.
 
   State(std::string_view name, std::shared_ptr<Team> devices);
   /// Waits for the calls that still read the weights.
@@ -92,7 +93,8 @@ class LinkError : public DeviceError {
   using DeviceError::DeviceError;
 };
 
-/// Allocates for every strategy of the verdict, and connects the devices.
+/// Allocates for every strategy of the verdict, and connects the devices. The chain has one
+/// precision.
 std::shared_ptr<Team> make_team(const Chain& chain, const ParallelSetup& setup,
                                 const BuildOverrides& overrides, const Verdict& verdict,
                                 Ranks& ranks);
@@ -100,6 +102,7 @@ std::shared_ptr<Team> make_team(const Chain& chain, const ParallelSetup& setup,
 struct BufferView {
   Matrix values = {};
   LinkFlags flags = {};
+  TokenScales scales = {};  ///< With data, the values are bytes.
 };
 
 /// Where each of the plan's scratch buffers lies, with `max_tokens` rows.

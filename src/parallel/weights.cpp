@@ -4,9 +4,12 @@
 #include <functional>
 
 #include "core/arena.hpp"
-#include "core/slice.hpp"
+#include "core/chain_parts.hpp"
+#include "core/scales.hpp"
+#include "core/view.hpp"
 #include "cpu/backend.hpp"
 #include "parallel/team.hpp"
+#include "parallel/window.hpp"
 
 #if TILEPIPE_HAS_CUDA
 #include "cuda/backend.hpp"
@@ -47,40 +50,109 @@ Buffer pack(const Packing& packing, Device source, Device target) {
   return moved;
 }
 
-/// Places the shard in the arena, with the gate right before the other half so that cuBLASLt
-/// multiplies both at once, and adds the copies that fill it.
-Layer lay_out_shard(const Shard& shard, const Layer& whole, Arena& arena,
-                    std::vector<Copy>& copies) {
-  const std::int64_t rows = shard.rows();
-  const auto gather_rows = [&](const ConstMatrix& source, const Matrix& target) {
-    std::int64_t row = 0;
-    for (const Span& span : shard.outputs) {
-      copies.push_back(
-          {rows_of(source, span.begin, span.size()), rows_of(target, row, span.size())});
-      row = round_up(row + span.size(), kLinkColumns);
-    }
-    return target;
-  };
-  const Matrix both = arena.take_matrix(whole.gate ? 2 * rows : rows, shard.inputs.size());
-  const auto gather_weight = [&](const ConstMatrix& weight, std::int64_t first_row) {
-    const ConstMatrix inputs =
-        rows_of(weight.transposed(), shard.inputs.begin, shard.inputs.size());
-    return gather_rows(inputs.transposed(), rows_of(both, first_row, rows));
-  };
-  const auto gather_bias = [&](const ConstVector& bias) {
-    void* data = arena.take_matrix(1, rows).data;
-    gather_rows(as_row(bias).transposed(), {data, rows, 1});
-    return ConstVector{data, rows};
-  };
+/// Places a shard in an arena, and collects the copies that fill it.
+class ShardLayout {
+ public:
+  ShardLayout(const Shard& shard, const Layer& whole, Arena& arena)
+      : shard_(shard),
+        arena_(arena),
+        rows_(shard.rows()),
+        weight_bytes_(bytes_per_weight(whole.scales)) {
+    // With the gate right before the other half, cuBLASLt multiplies both at once.
+    const Matrix both =
+        arena.take_matrix(whole.gate ? 2 * rows_ : rows_, shard.inputs.size(), weight_bytes_);
+    layer.weight = gather_weight(whole.weight, both, both.rows - rows_);
+    if (whole.gate) layer.gate = gather_weight(*whole.gate, both, 0);
+    if (whole.scales) layer.scales = gather_scales(whole.weight, *whole.scales);
+    if (whole.gate && whole.gate_scales)
+      layer.gate_scales = gather_scales(*whole.gate, *whole.gate_scales);
+    if (whole.bias) layer.bias = gather_bias(*whole.bias);
+    if (whole.gate_bias) layer.gate_bias = gather_bias(*whole.gate_bias);
+  }
 
-  Layer layer{.weight = gather_weight(whole.weight, both.rows - rows)};
-  if (whole.gate) layer.gate = gather_weight(*whole.gate, 0);
-  if (whole.bias) layer.bias = gather_bias(*whole.bias);
-  if (whole.gate_bias) layer.gate_bias = gather_bias(*whole.gate_bias);
-  return layer;
-}
+  Layer layer;
+  std::vector<Copy> copies;
+
+ private:
+  /// The blocks of 2^shift that a span touches.
+  static Span blocks_of(Span span, int shift) {
+    return {span.begin >> shift, ((span.end - 1) >> shift) + 1};
+  }
+
+  /// A row of either matrix stands for 2^row_shift rows of the weight.
+  void gather(const ConstMatrix& source, Span columns, const Matrix& target, std::int64_t bytes,
+              int row_shift = 0) {
+    std::int64_t row = 0;
+    for (const Span& span : shard_.outputs) {
+      add_copy(window_of(source, blocks_of(span, row_shift), columns, bytes),
+               window_of(target, blocks_of({row, row + span.size()}, row_shift),
+                         {0, columns.size()}, bytes),
+               bytes);
+      row = round_up(row + span.size(), shard_.row_step);
+    }
+  }
+
+  void add_copy(const ConstMatrix& source, const Matrix& target, std::int64_t bytes) {
+    if (bytes <= kElementBytes) return copies.push_back({source, target, bytes});
+    // A float travels as its two halves.
+    const auto half_of = [](auto view, std::int64_t half) {
+      using View = decltype(view);
+      const View first = window_of(View{view.data, 1, 2}, {0, 1}, {half, half + 1}, kElementBytes);
+      return View{first.data, view.rows, view.columns, 2 * view.row_stride, 2 * view.column_stride};
+    };
+    for (const int half : {0, 1}) copies.push_back({half_of(source, half), half_of(target, half)});
+  }
+
+  ConstMatrix gather_weight(const ConstMatrix& weight, const Matrix& both, std::int64_t first_row) {
+    const Matrix target =
+        window_of(both, {first_row, first_row + rows_}, {0, both.columns}, weight_bytes_);
+    gather(weight, shard_.inputs, target, weight_bytes_);
+    return target;
+  }
+
+  WeightScales gather_scales(const ConstMatrix& weight, const WeightScales& whole) {
+    const Recipe recipe = whole.scales.recipe;
+    const auto [row_shift, column_shift] = fp8::shifts_of(recipe);
+    const auto [rows, columns] = scale_grid(recipe, rows_, shard_.inputs.size());
+    const Matrix target = recipe == Recipe::kMxfp8
+                              ? take_scale_rows(arena_, rows, columns)
+                              : Matrix{arena_.take(rows * columns * sizeof(float)), rows, columns};
+    gather(scale_view(weight, whole), blocks_of(shard_.inputs, column_shift), target,
+           bytes_per_scale(recipe), row_shift);
+    return {{recipe, whole.scales.format, target.data, target.row_stride}};
+  }
+
+  ConstVector gather_bias(const ConstVector& bias) {
+    void* data = arena_.take_matrix(1, rows_).data;
+    gather(as_row(bias).transposed(), {0, 1}, {data, rows_, 1}, kElementBytes);
+    return {data, rows_};
+  }
+
+  const Shard& shard_;
+  Arena& arena_;
+  std::int64_t rows_;
+  std::int64_t weight_bytes_;
+};
 
 }  // namespace
+
+UniformChain::UniformChain(const Chain& chain, Device source, bool takes_quantized)
+    : chain_(chain) {
+  if (is_one_part(chain, takes_quantized)) return;
+  Expansions expansions;
+  const auto lay_out = [&](Arena arena) {
+    chain_ = chain;
+    expansions.clear();
+    for (Layer& layer : chain_.layers()) expand(layer, chain.dtype, arena, expansions);
+    return arena.bytes_needed();
+  };
+  memory_ = Buffer(source, lay_out(Arena()));
+  lay_out(Arena(memory_.data()));
+  for (const DequantizeArguments& each : expansions) dequantize(each, {source});
+#if TILEPIPE_HAS_CUDA
+  if (!source.is_cpu()) gpu::synchronize(source.gpu, nullptr);
+#endif
+}
 
 void ShardStore::add(const Team& team, const ParallelPlan& plan, const Chain& chain,
                      Device source) {
@@ -88,15 +160,10 @@ void ShardStore::add(const Team& team, const ParallelPlan& plan, const Chain& ch
     const Member& member = team.members[shard.device];
     if (!member.processor || std::ranges::count(shards_, shard, &Stored::shard) > 0) continue;
     const Layer& whole = chain.layers()[shard.layer];
-    std::vector<Copy> copies;
-    const Packing packing = [&](Arena& arena) {
-      copies.clear();
-      lay_out_shard(shard, whole, arena, copies);
-      return copies;
-    };
+    const Packing packing = [&](Arena& arena) { return ShardLayout(shard, whole, arena).copies; };
     const Buffer memory = pack(packing, source, member.device);
     Arena arena(memory.data());
-    shards_.push_back({shard, memory, lay_out_shard(shard, whole, arena, copies)});
+    shards_.push_back({shard, memory, ShardLayout(shard, whole, arena).layer});
   }
 
   for (const int device : team.own_members()) {

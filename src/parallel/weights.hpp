@@ -11,6 +11,20 @@ namespace tilepipe {
 
 struct Team;
 
+/// A chain whose layers have one precision. If those of the given one differ, or the devices cannot
+/// multiply quantised weights, it has 16-bit copies of them.
+class UniformChain {
+ public:
+  /// Blocks. The weights lie on `source`, and so do their copies.
+  UniformChain(const Chain& chain, Device source, bool takes_quantized);
+
+  [[nodiscard]] const Chain& chain() const { return chain_; }
+
+ private:
+  Chain chain_;
+  Buffer memory_;
+};
+
 class ShardStore {
  public:
   /// Copies what the plan needs and is not here yet. `chain`'s weights lie on `source`.
@@ -18,7 +32,8 @@ class ShardStore {
   /// Frees the shards that none of the team's plans uses.
   void keep_only_used(const Team& team);
 
-  /// Its weights have aligned rows, and its biases follow their rows. It has no activation.
+  /// Its weights have aligned rows, and its scales and biases follow their rows. It has no
+  /// activation.
   [[nodiscard]] const Layer& layer_of(const Shard& shard) const;
   /// The layer's whole bias, dense and aligned, or null.
   [[nodiscard]] const void* bias_of(int device, int layer) const;

@@ -54,11 +54,13 @@ Place ParallelBuilder::scratch(int device, std::int64_t width, bool has_flags) {
   return buffer({Role::kScratch, device, width, has_flags});
 }
 
-Replicas ParallelBuilder::scratch(const std::vector<int>& devices, std::int64_t width,
-                                  bool has_flags) {
+Replicas ParallelBuilder::activations(const std::vector<int>& devices, std::int64_t width,
+                                      bool has_flags) {
+  const bool is_fp8 = has_flags && plan_.shape.precision() == Precision::kFp8;
   Replicas replicas;
   for (const int device : devices)
-    replicas.copies.emplace_back(device, scratch(device, width, has_flags));
+    replicas.copies.emplace_back(device,
+                                 buffer({Role::kScratch, device, width, has_flags, is_fp8}));
   return replicas;
 }
 

@@ -24,7 +24,8 @@ class ParallelBuilder {
   explicit ParallelBuilder(ParallelPlan& plan);
 
   Place scratch(int device, std::int64_t width, bool has_flags);
-  Replicas scratch(const std::vector<int>& devices, std::int64_t width, bool has_flags);
+  /// For a layer's input. One that is read tile by tile must already be in the layer's precision.
+  Replicas activations(const std::vector<int>& devices, std::int64_t width, bool has_flags);
   /// Where the device reads x. Ask before its first product, and once.
   Place input(int device);
   Place residual(int device, Span columns);

@@ -17,7 +17,7 @@ bool feeds_another_device(const ParallelPlan& plan, const Step& step) {
 
 std::int64_t Shard::rows() const {
   std::int64_t total = 0;
-  for (const Span& span : outputs) total = round_up(total, kLinkColumns) + span.size();
+  for (const Span& span : outputs) total = round_up(total, row_step) + span.size();
   return total;
 }
 
@@ -63,6 +63,12 @@ std::vector<Place> writes_of(const Step& step) {
   return places;
 }
 
+bool has_row_pass(const ParallelPlan& plan, const Step& step) {
+  if (plan.shape.precision() != Precision::kFp8 || step.products.empty()) return false;
+  const std::optional<Place>& input = step.products.front().input;
+  return input && !plan.buffers[input->buffer].is_fp8;
+}
+
 Span tokens_of(const ParallelPlan& plan, const Step& step, std::int64_t tokens) {
   const auto start_of = [&](int micro_batch) {
     const std::int64_t tiles =
@@ -80,11 +86,16 @@ ChainShape shape_of(const ParallelPlan& plan, const Step& step, std::int64_t tok
     const Shard& shard = plan.shards[product.shard];
     const LayerShape& whole = plan.shape.layers()[shard.layer];
     LayerShape& layer = shape.layer_storage[shape.layer_count++];
+    const bool feeds_fp8 = product.deliveries.empty()
+                               ? whole.precision == Precision::kFp8
+                               : plan.buffers[product.deliveries.front().target.buffer].is_fp8;
     layer = {.inputs = shard.inputs.size(),
              .outputs = shard.rows(),
              .gated = whole.gated,
              .activation = product.finishes ? whole.activation : Activation::kIdentity,
-             .has_outlets = is_fused && !product.deliveries.empty()};
+             .has_outlets = is_fused && !product.deliveries.empty(),
+             .precision = whole.precision,
+             .quantizes_output = feeds_fp8};
     if (layer.has_outlets) layer.link = is_pipeline ? Link::kRows : Link::kTiles;
   }
   return shape;

@@ -36,8 +36,9 @@ struct Shard {
   int device = 0;
   int layer = 0;
   Span inputs = {};
-  /// Stored one after another. Each starts at a multiple of kLinkColumns rows, after rows of zeros.
+  /// Stored one after another. Each starts at a multiple of `row_step` rows, after rows of zeros.
   std::vector<Span> outputs = {};
+  int row_step = kLinkColumns;
 
   [[nodiscard]] std::int64_t rows() const;
   friend bool operator==(const Shard&, const Shard&) = default;
@@ -55,9 +56,10 @@ struct BufferPlan {
   int device = 0;
   std::int64_t width = 0;
   bool has_flags = false;  ///< Fused steps publish what they write here, and await what they read.
+  bool is_fp8 = false;     ///< It holds bytes and TokenScales. Only fused products touch it.
 };
 
-/// Columns of a buffer. They start at a multiple of kLinkColumns.
+/// Columns of a buffer. They start at a multiple of the precision's block_k().
 struct Place {
   int buffer = 0;
   Span columns = {};
@@ -81,8 +83,10 @@ struct Product {
 
 struct Step {
   enum class Kind : std::uint8_t {
-    kFused,      ///< `products` as one launch of the chain kernel, the last with `addends`.
-    kLibrary,    ///< `products` as one chain on cuBLASLt. Only the last delivers, to one place.
+    kFused,  ///< `products` as one launch of the chain kernel, the last with `addends`.
+    /// `products` as one chain on cuBLASLt, or with quantised weights on the chain kernel without
+    /// links. Only the last delivers, to one place.
+    kLibrary,
     kSum,        ///< Adds `addends` in order, finishes `layer`, and writes all `targets`.
     kCopy,       ///< Copies the one addend to the one target, or zeros if there is none.
     kAllReduce,  ///< NCCL, in place on the one target. All devices' such steps are adjacent.
@@ -132,6 +136,9 @@ int queue_count(const ParallelPlan& plan);
 
 std::vector<Place> reads_of(const Step& step);
 std::vector<Place> writes_of(const Step& step);
+
+/// A step that multiplies FP8 activations, but gets 16-bit ones, first quantises its whole input.
+bool has_row_pass(const ParallelPlan& plan, const Step& step);
 
 /// The step's tokens. They start at a multiple of kTileRows, and may be none.
 Span tokens_of(const ParallelPlan& plan, const Step& step, std::int64_t tokens);

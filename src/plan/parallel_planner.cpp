@@ -14,16 +14,17 @@ Span counted_from(std::int64_t origin, Span span) {
   return {span.begin - origin, span.end - origin};
 }
 
-/// Wide enough for whole tiles where the layer has room for that.
-std::int64_t cutting_unit(std::int64_t width, int parts) {
+/// Wide enough for whole tiles where the layer has room for that, and never splits a block of
+/// scales.
+std::int64_t cutting_unit(std::int64_t width, int parts, Precision precision) {
   std::int64_t unit = kMaxTileWidth;
-  while (unit > kLinkColumns && width < 16 * unit * parts) unit /= 2;
+  while (unit > block_k(precision) && width < 16 * unit * parts) unit /= 2;
   return unit;
 }
 
 /// Part `index` of `parts` nearly equal ones. The last ones may be empty.
-Span even_part(std::int64_t width, int index, int parts) {
-  const std::int64_t unit = cutting_unit(width, parts);
+Span even_part(std::int64_t width, int index, int parts, Precision precision) {
+  const std::int64_t unit = cutting_unit(width, parts, precision);
   const auto start_of = [&](int part) {
     return std::min(width, ceil_div(ceil_div(width, unit) * part, parts) * unit);
   };
@@ -47,7 +48,7 @@ std::vector<Shard> level(const std::vector<Shard>& layers, const ChainShape& sha
     const Span columns = layer.outputs.front();
     const double work = work_of(layer);
     const std::int64_t unit =
-        cutting_unit(columns.size(), static_cast<int>(std::ceil(work / share)));
+        cutting_unit(columns.size(), static_cast<int>(std::ceil(work / share)), shape.precision());
     const auto start_of = [&](int device) {
       // A sliver of a layer costs a stage and a link, and saves next to nothing.
       const double sliver = std::min(share / 32, work / 2);
@@ -82,15 +83,6 @@ struct Part {
   Span columns;
 };
 
-std::vector<Part> parts_of(std::int64_t width, int count) {
-  std::vector<Part> parts;
-  for (int index = 0; index < count; ++index) {
-    const Span columns = even_part(width, index, count);
-    if (columns.size() > 0) parts.push_back({index, columns});
-  }
-  return parts;
-}
-
 /// Goes through the layers. Each part of it reads `input_` and writes `results_`.
 class Planner {
  public:
@@ -98,7 +90,8 @@ class Planner {
       : plan_(plan),
         builder_(plan),
         devices_(plan.topology.devices),
-        layers_(plan.shape.layer_count) {}
+        layers_(plan.shape.layer_count),
+        precision_(plan.shape.precision()) {}
 
   void plan_pipeline() {
     std::vector<Shard> layers;
@@ -121,9 +114,11 @@ class Planner {
   void plan_tensor() {
     std::vector<int> everyone(devices_);
     std::iota(everyone.begin(), everyone.end(), 0);
+    // A stage with addends cannot write FP8, and the pass that then quantises awaits no tiles.
+    const bool has_flags =
+        plan_.strategy == Strategy::kTensorPipelined && precision_ != Precision::kFp8;
     for (int first = 0; first < layers_; first += 2) {
-      move_on(std::min(first + 1, layers_ - 1), everyone,
-              plan_.strategy == Strategy::kTensorPipelined);
+      move_on(std::min(first + 1, layers_ - 1), everyone, has_flags);
       if (first + 1 == layers_) {
         plan_odd_layer(first);
       } else if (plan_.strategy == Strategy::kTensorPipelined) {
@@ -147,12 +142,21 @@ class Planner {
     return {device, layer, inputs_of(layer), {columns}};
   }
 
+  [[nodiscard]] std::vector<Part> parts_of(std::int64_t width, int count) const {
+    std::vector<Part> parts;
+    for (int index = 0; index < count; ++index) {
+      const Span columns = even_part(width, index, count, precision_);
+      if (columns.size() > 0) parts.push_back({index, columns});
+    }
+    return parts;
+  }
+
   /// Makes room for the results of `layer` on the devices that read them.
   void move_on(int layer, const std::vector<int>& readers, bool has_flags) {
-    input_ =
-        std::exchange(results_, layer + 1 == layers_
-                                    ? builder_.output()
-                                    : builder_.scratch(readers, outputs_of(layer).end, has_flags));
+    input_ = std::exchange(results_,
+                           layer + 1 == layers_
+                               ? builder_.output()
+                               : builder_.activations(readers, outputs_of(layer).end, has_flags));
   }
 
   std::optional<Place> input_on(const Shard& shard) {
@@ -248,19 +252,19 @@ class Planner {
     for (int worker = 0; worker < std::ssize(workers); ++worker) {
       const auto& [device, middle] = workers[worker];
       const Shard shard = by_outputs(device, first, middle);
-      hidden.push_back(builder_.scratch(device, middle.size(), true));
+      hidden.push_back(builder_.activations({device}, middle.size(), true).copies.front().second);
       builder_.multiply(shard, input_on(shard), {{hidden.back()}});
 
       // Each starts after itself, so that they do not all send to one owner at a time.
       std::vector<Part> turns = owners;
       std::rotate(turns.begin(), std::ranges::upper_bound(turns, worker, {}, &Part::index),
                   turns.end());
-      Shard others{device, second, middle};
+      Shard others{device, second, middle, {}, block_k(precision_)};
       std::vector<Delivery> deliveries;
       for (const auto& [owner, columns] : turns) {
         if (owner == worker) continue;
         arriving[owner].push_back(builder_.scratch(workers[owner].index, columns.size(), true));
-        deliveries.push_back({arriving[owner].back(), round_up(others.rows(), kLinkColumns)});
+        deliveries.push_back({arriving[owner].back(), round_up(others.rows(), others.row_step)});
         others.outputs.push_back(columns);
       }
       if (!deliveries.empty())
@@ -282,7 +286,7 @@ class Planner {
       const std::vector<Shard> shards =
           level({by_outputs(0, first, middle), {0, second, middle, {outputs_of(second)}}},
                 plan_.shape, 2 * pair, 2);
-      const Replicas hidden = builder_.scratch(devices_of(shards, second), middle.size(), true);
+      const Replicas hidden = builder_.activations(devices_of(shards, second), middle.size(), true);
       for (const auto& [owner, columns] : owners) {
         arriving[owner].push_back(builder_.scratch(owner, columns.size(), false));
       }
@@ -312,6 +316,7 @@ class Planner {
   ParallelBuilder builder_;
   int devices_;
   int layers_;
+  Precision precision_;
   Replicas input_;
   Replicas results_;
 };

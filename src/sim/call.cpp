@@ -116,6 +116,11 @@ class Call {
     return exit_us(device) + (adds_kernel ? node_.device().launch_us : 0);
   }
 
+  [[nodiscard]] bool is_own_launch(const Step& step) const {
+    return step.kind == Kind::kFused ||
+           (step.kind == Kind::kLibrary && plan_.shape.precision() != Precision::k16Bit);
+  }
+
   /// From when a node's `waits` for other queues are over until it runs.
   double start_us(int waits = 0) {
     const double queued_us =
@@ -139,7 +144,7 @@ class Call {
     if (tokens_of(plan_, step, tokens_).size() > 0) {
       Latch running;
       co_await engine_.sleep(start_us(static_cast<int>(step.after.size())));
-      if (step.kind == Kind::kFused) {
+      if (is_own_launch(step)) {
         start(fused_kernel(step), running);
       } else if (step.kind == Kind::kLibrary) {
         running.add();
@@ -158,7 +163,7 @@ class Call {
     }
     world_.record({.device = step.device,
                    .is_store = step.on_copy_engine,
-                   .what = name_of(step.kind),
+                   .what = name_of(is_own_launch(step) ? Kind::kFused : step.kind),
                    .index = index,
                    .begin_us = begin_us});
     steps_[index].end_us = engine_.now_us();

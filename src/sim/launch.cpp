@@ -19,6 +19,14 @@ double bytes_of(const Task& work, const Span& columns) {
   return static_cast<double>(work.rows * columns.size() * kElementBytes);
 }
 
+/// The same columns as the stage writes them.
+double output_bytes(const Schedule& schedule, const Task& work, const Span& columns) {
+  if (!schedule.stages[work.stage].quantizes_output) return bytes_of(work, columns);
+  const std::int64_t scale_bytes =
+      ceil_div(columns.size(), kTokenScaleValues) * std::int64_t{sizeof(float)};
+  return static_cast<double>(work.rows * (columns.size() + scale_bytes));
+}
+
 }  // namespace
 
 void World::record(Slice slice) const {
@@ -147,8 +155,12 @@ Launch::Reach Launch::input_reach(const Tiles& tiles, int from_block) {
   for (const Task& work : tiles) {
     if (work.rows == 0) continue;
     if (linked) {
-      for (int block = from_block; linked->first != nullptr && block < reach.block; ++block) {
-        if (Latch& flag = linked->at(work.row_tile, block); !flag.is_open()) reach = {block, &flag};
+      const int per_block = schedule_.block_k / kLinkColumns;
+      const std::int64_t count = ceil_div(kernel_.shape.layers()[work.stage].inputs, kLinkColumns);
+      for (int index = from_block * per_block;
+           linked->first != nullptr && index < smaller(count, reach.block * per_block); ++index) {
+        if (Latch& flag = linked->at(work.row_tile, index); !flag.is_open())
+          reach = {index / per_block, &flag};
       }
       continue;
     }
@@ -189,7 +201,7 @@ Span Launch::columns_of(const Task& work) const {
 double Launch::delivered_bytes(const Task& work) const {
   double bytes = 0;
   for_each_delivery({work}, [&](const Destination&, const Task&, const Span& columns) {
-    bytes += bytes_of(work, columns);
+    bytes += output_bytes(schedule_, work, columns);
   });
   return bytes;
 }
@@ -203,7 +215,7 @@ double Launch::epilogue_us(const Task& work) const {
   const TaskCost& cost = costs_[work.stage];
   if (!work.is_finisher) return cost.partial_store_us;
   const double further_copies =
-      std::max(0.0, delivered_bytes(work) - bytes_of(work, columns_of(work)));
+      std::max(0.0, delivered_bytes(work) - output_bytes(schedule_, work, columns_of(work)));
   const Machine& machine = world_.node.device();
   // The loader reads each addend's flags before its data, which takes a round trip every time.
   const double addends = added_bytes(work) > 0 ? static_cast<double>(kernel_.addends.size()) : 0;
@@ -212,14 +224,15 @@ double Launch::epilogue_us(const Task& work) const {
 }
 
 double Launch::buffered_share(const Task& work) const {
-  return kStoreBufferBytes / std::max(kStoreBufferBytes, bytes_of(work, columns_of(work)));
+  return kStoreBufferBytes /
+         std::max(kStoreBufferBytes, output_bytes(schedule_, work, columns_of(work)));
 }
 
 void Launch::send(const Tiles& tiles, double share, Latch& sent) const {
   for_each_delivery(tiles, [&](const Destination& to, const Task& work, const Span& columns) {
     if (!world_.node.is_remote(kernel_.device, to.device)) return;
-    world_.node.send(kernel_.device, to.device, share * bytes_of(work, columns), Node::Mover::kSms,
-                     sent);
+    world_.node.send(kernel_.device, to.device, share * output_bytes(schedule_, work, columns),
+                     Node::Mover::kSms, sent);
   });
 }
 

@@ -67,7 +67,7 @@ class Follower {
   }
 
   void write(const Place& place, const std::vector<Content>& values, std::int64_t first) {
-    ASSERT_EQ(place.columns.begin % kLinkColumns, 0);
+    ASSERT_EQ(place.columns.begin % block_k(plan_.shape.precision()), 0);
     for (std::int64_t i = 0; i < place.columns.size(); ++i) {
       Content& target = buffers_[place.buffer].at(place.columns.begin + i);
       ASSERT_EQ(target.layer, -2) << "written twice";
@@ -119,8 +119,11 @@ class Follower {
       ASSERT_EQ(std::ssize(values), shard.inputs.size());
       expect_finished(values, shard.layer - 1, shard.inputs.begin, 0);
       values.clear();
+      const int block = block_k(plan_.shape.precision());
+      EXPECT_EQ(shard.inputs.begin % block, 0);
       for (const Span& span : shard.outputs) {
-        values.resize(round_up(values.size(), kLinkColumns));
+        EXPECT_EQ(span.begin % block, 0);
+        values.resize(round_up(values.size(), block));
         for (std::int64_t i = span.begin; i < span.end; ++i)
           values.push_back({shard.layer, i, shard.inputs.size()});
       }
@@ -162,6 +165,28 @@ void expect_reads_ordered(const ParallelPlan& plan) {
   }
 }
 
+/// A row pass awaits no tiles and comes first. Only products read and write FP8, in whole stages.
+void expect_formats_fit(const ParallelPlan& plan, const Step& step) {
+  const auto is_fp8 = [&](const Place& place) { return plan.buffers[place.buffer].is_fp8; };
+  EXPECT_TRUE(std::ranges::none_of(step.addends, is_fp8) &&
+              std::ranges::none_of(step.targets, is_fp8));
+  const ChainShape shape = shape_of(plan, step, 1000);
+  for (int stage = 0; stage < shape.layer_count; ++stage) {
+    const Product& product = step.products[stage];
+    const LayerShape& layer = shape.layers()[stage];
+    if (product.input && is_fp8(*product.input) != (layer.precision == Precision::kFp8)) {
+      EXPECT_TRUE(stage == 0 && has_row_pass(plan, step));
+      EXPECT_FALSE(plan.buffers[product.input->buffer].has_flags);
+    }
+    for (const Delivery& each : product.deliveries)
+      EXPECT_EQ(is_fp8(each.target), layer.quantizes_output);
+    if (!layer.quantizes_output) continue;
+    EXPECT_TRUE(product.finishes);
+    EXPECT_TRUE(stage + 1 < shape.layer_count ||
+                (step.kind == Step::Kind::kFused && step.addends.empty() && !step.residual));
+  }
+}
+
 /// What the kernel and the executor rely on.
 void expect_runnable(const ParallelPlan& plan) {
   if (plan.topology.devices <= kMaxDevices) expect_reads_ordered(plan);
@@ -170,6 +195,7 @@ void expect_runnable(const ParallelPlan& plan) {
   }
   for (int index = 0; index < std::ssize(plan.steps); ++index) {
     const Step& step = plan.steps[index];
+    expect_formats_fit(plan, step);
     for (const auto& earlier : {step.after, step.beside}) {
       EXPECT_TRUE(std::ranges::all_of(earlier, [&](int other) { return other < index; }));
     }
@@ -203,6 +229,7 @@ TEST(ParallelPlan, EveryColumnIsComputedOnceAndWaitsOnlyOnEarlierSteps) {
       shape.layer_storage[layer] = {std::exchange(inputs, outputs), outputs,
                                     layer == 0 && shape.layer_count == 2 && random() % 2 == 0};
     }
+    shape = with_precision(shape, static_cast<Precision>(round % 3));
     const Topology topology{one_of({1, 2, 3, 4, 6, 8, 72}), random() % 2 == 0, random() % 2 == 0,
                             random() % 2 == 0};
     for (const Strategy strategy : kEveryStrategy) {

@@ -17,6 +17,8 @@ import torch.distributed as dist
 
 import tilepipe
 from blocks import EXTRAS, assert_same_bits, bits, random_chain, random_mlp
+from fp8_blocks import RECIPES, Reference, fp8_chain, fp8_mlp, quantized
+from fp8_parallel_blocks import assert_fp8_block_right
 from graphs import capture
 from parallel_blocks import (
     STRATEGIES,
@@ -123,6 +125,41 @@ def sharded_weights(rank, cut, backend=None):
         dist.destroy_process_group(group)
 
 
+def quantized_weights(rank, strategy):
+    for recipe in ("fp8_block", "mxfp8"):
+        for problem in (
+            quantized(rank.mlp(9), recipe),
+            fp8_chain(rank.device, recipe, 9, [67, 200, 131, 256]),
+        ):
+            assert_fp8_block_right(rank.build(problem, strategy, max_tokens=9), problem)
+    rank.meet()
+
+
+def quantized_shards(rank, recipe, widths):
+    """Each rank's shard has scales of its own."""
+    shards = [fp8_mlp(rank.device, recipe, 9, 136, width, extras=EXTRAS) for width in widths]
+    common = {name: shards[0][name] for name in ("x", "residual", "down_bias")}
+    is_dequantized = recipe == "fp8_row" and all(widths)
+    expected = Reference(shards[1] | common, rounds=not is_dequantized)
+    first = {
+        name: value for name, value in shards[0].items() if name not in ("residual", "down_bias")
+    }
+    expected.values += Reference(first, rounds=not is_dequantized).values
+    problem = shards[rank.index] | common
+    assert_fp8_block_right(rank.build(problem, sharded=True), problem, expected)
+    rank.meet()
+
+
+def shards_of_a_weight_with_row_scales_stay_quantized(rank):
+    problem = quantized(rank.mlp(9), "fp8_row")
+    block = rank.build(
+        shard_of(problem, slice(99, None) if rank.index else slice(99)), sharded=True
+    )
+    assert "(gated silu, fp8_row)" in repr(block)
+    assert_fp8_block_right(block, problem)
+    rank.meet()
+
+
 def mistakes_of_one_rank_are_refused_by_both(rank):
     problem = rank.mlp()
     for changes, error, message in [
@@ -130,6 +167,7 @@ def mistakes_of_one_rank_are_refused_by_both(rank):
         ({"down": problem["down"][:, 1:]}, ValueError, r"down of rank 1 is .*\[200, 327\]"),
         ({"up": problem["up"].half()}, ValueError, "up of rank 1 is torch.float16"),
         ({"up": problem["up"][0]}, ValueError, r"up of rank 1 has the shape \[72\]"),
+        (quantized(problem, "mxfp8"), ValueError, "up of rank 1 is mxfp8 e4m3"),
         ({"gate": 3}, TypeError, "gate of rank 1 is of type int"),
     ]:
         with pytest.raises(error, match=message):
@@ -241,7 +279,14 @@ def cases_for(transport):
     for strategy in ["tensor"] if is_nccl else STRATEGIES[:4]:
         cases[f"a chain by {strategy}"] = partial(a_chain_in_fp16, strategy=strategy)
     cases["uneven shards"] = partial(sharded_weights, cut=99, backend="nccl" if is_nccl else None)
+    # "auto" runs every strategy, and drops one whose result differs.
+    for strategy in ["tensor"] if is_nccl else ["pipeline", "auto"]:
+        cases[f"quantised by {strategy}"] = partial(quantized_weights, strategy=strategy)
     if not is_nccl:
+        for recipe in RECIPES:
+            cases[f"{recipe} shards"] = partial(quantized_shards, recipe=recipe, widths=(200, 77))
+        cases["an empty FP8 shard"] = partial(quantized_shards, recipe="fp8_row", widths=(0, 77))
+        cases["slices of fp8_row"] = shards_of_a_weight_with_row_scales_stay_quantized
         cases["an empty shard"] = partial(sharded_weights, cut=0)
         cases["mistakes"] = mistakes_of_one_rank_are_refused_by_both
         cases["different token counts"] = different_token_counts_are_reported

@@ -156,10 +156,3 @@ def test_version_1_stays_readable_and_a_later_one_is_refused():
     assert b"_quantized_tensor" not in pickle.dumps(loaded)
     with pytest.raises(ValueError, match="has version 2"):
         loaded.__setstate__(state | {"version": 2})
-
-
-def test_a_parallel_block_says_that_it_does_not_take_one():
-    x = torch.ones(8, 8, dtype=torch.bfloat16)
-    weight = tilepipe.quantize(x, "fp8_row")
-    with pytest.raises(TypeError, match="up is of type QuantizedTensor"):
-        tilepipe.ParallelMlp(weight, x, activation="relu", devices=["cpu"] * 2)

@@ -86,6 +86,30 @@ TEST(Simulator, ASlowLinkBoundsAPipeline) {
   EXPECT_LT(slow.times.device_end_us[0], 1.05 * link_us);
 }
 
+TEST(Simulator, AnFp8PipelineSendsHalfTheBytes) {
+  Machine machine = h100_node();
+  machine.links->store_gb_per_s = 1;
+  Scenario scenario = on_two_gpus(2048, machine);
+  scenario.shape = with_precision(scenario.shape, Precision::kFp8);
+  const double link_us = transfer_us(2048 * 8192, 1);
+  const Prediction slow = Comparison(scenario).predict(Strategy::kPipeline);
+  EXPECT_GT(slow.times.device_end_us[0], link_us);
+  EXPECT_LT(slow.times.device_end_us[0], 1.1 * link_us);
+  EXPECT_GT(slow.times.device_end_us[1], slow.times.device_end_us[0]);
+}
+
+TEST(Simulator, EveryQuantisedPlanEnds) {
+  std::mt19937 random(7);
+  for (const Precision precision : {Precision::kFp8, Precision::kMxfp8}) {
+    for (const int count : {2, 4, 8}) {
+      Comparison comparison(
+          {{h100_node(), {count}}, with_precision(random_chain(random), precision)});
+      for (const Strategy strategy : kStrategies)
+        EXPECT_GT(comparison.predict(strategy).times.latency_us, 0);
+    }
+  }
+}
+
 TEST(Simulator, SignalsCostThePipelineAndNotItsBaselines) {
   for (double Interconnect::*cost : {&Interconnect::fence_us, &Interconnect::latency_us}) {
     Machine machine = h100_node();
