@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <filesystem>
 #include <memory>
@@ -27,17 +28,31 @@ struct StudyFlags {
   JsonReport report;
 };
 
-std::string heading_of(std::string key) {
-  for (const auto& [ending, unit] : {std::pair<std::string_view, const char*>{"percent", "%"},
-                                     {"gb_per_s", "GB/s"},
-                                     {"_gb", " GB"},
-                                     {"_mb", " MB"},
-                                     {"_kib", " KiB"},
-                                     {"tflops", "TFLOP/s"}}) {
-    if (key.ends_with(ending)) key.replace(key.size() - ending.size(), ending.size(), unit);
+std::string heading_of(const std::string& key) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 16> kSpellings{
+      {{"gb per s", "GB/s"},
+       {"gb", "GB"},
+       {"mb", "MB"},
+       {"kib", "KiB"},
+       {"tflops", "TFLOP/s"},
+       {"percent", "%"},
+       {"mcycles", "Mcycles"},
+       {"cublas", "cuBLAS"},
+       {"dram", "DRAM"},
+       {"l2", "L2"},
+       {"l1tex", "L1TEX"},
+       {"sm", "SM"},
+       {"sms", "SMs"},
+       {"l", "L"},
+       {"v", "V"},
+       {"s", "S"}}};
+  std::string heading = ' ' + key + ' ';
+  std::replace(heading.begin(), heading.end(), '_', ' ');
+  for (const auto& [words, spelling] : kSpellings) {
+    const std::size_t place = heading.find(fmt::format(" {} ", words));
+    if (place != std::string::npos) heading.replace(place + 1, words.size(), spelling);
   }
-  std::replace(key.begin(), key.end(), '_', ' ');
-  return key;
+  return heading.substr(1, heading.size() - 2);
 }
 
 std::string printed_cell(const studies::Cell& cell, int decimals) {

@@ -68,8 +68,11 @@ double Lab::run(const Launch& launch) const {
 std::vector<double> Lab::compare_us(const std::vector<Launch>& launches) const {
   std::vector<Recording> recordings;
   for (const Launch& launch : launches) {
-    if (const double once_us = run(launch); once_us > kLongLaunchUs) {
-      recordings.emplace_back([once_us](double /*duration_us*/) { return once_us; });
+    // A first run may also load the kernel.
+    double best_us = run(launch);
+    if (best_us > kLongLaunchUs) best_us = std::min(best_us, run(launch));
+    if (best_us > kLongLaunchUs) {
+      recordings.emplace_back([best_us](double /*duration_us*/) { return best_us; });
     } else {
       recordings.push_back(
           timer_.record(1, [&launch](cudaStream_t stream, int) { submit(launch, stream); }));

@@ -34,7 +34,7 @@ class Lab {
   /// Runs the work once and waits for it. Returns its microseconds, with the cost of launching.
   double run(const Launch& launch) const;
   /// The median microseconds of each, timed in turns as `tilepipe bench` does. Work that takes tens
-  /// of milliseconds is timed once, so each must have run before.
+  /// of milliseconds gets the better of two runs.
   [[nodiscard]] std::vector<double> compare_us(const std::vector<Launch>& launches) const;
   [[nodiscard]] double time_us(const Launch& launch) const { return compare_us({launch}).front(); }
 

@@ -153,19 +153,30 @@ void show_traffic(Lab& lab, const std::vector<Step>& steps,
                             {"from_dram_gb", 2},
                             {"predicted_shared_gb", 1},
                             {"shared_gb", 1},
-                            {"bank_conflicts_millions", 1}});
+                            {"shared_mcycles"},
+                            {"conflict_mcycles"}});
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const Step& step = steps[i];
-    const std::vector<double> values = counted.empty() ? std::vector<double>(5, NAN) : counted[i];
+    const std::vector<double> values = counted.empty() ? std::vector<double>(6, NAN) : counted[i];
     const double unshared_gb = 2.0 * kN * kN * kN * (step.is_bf16 ? 2 : 4) / 1e9;
     // In our FP32 kernels every load from shared memory brings 16 bytes to each lane.
     const double shared_gb = std::isnan(step.shared_reuse) ? NAN : values[3] * kWarpSize * 16 / 1e9;
     table.add({step.name, unshared_gb / step.global_reuse,
                std::isnan(step.global_reuse) ? NAN : values[0] * kSectorBytes / 1e9,
                values[1] * kSectorBytes / 1e9, values[2] / 1e9, unshared_gb / step.shared_reuse,
-               shared_gb, values[4] / 1e6});
+               shared_gb, values[4] / 1e6, values[5] / 1e6});
   }
+  table.say(
+      "Shared tiles should read %.0f times less from global memory than register tiles alone.",
+      table.at({"register tiles"}, "predicted_global_gb") /
+          table.at({"shared tiles"}, "predicted_global_gb"));
   if (counted.empty()) return;
+  const auto cycles = [&](const char* step) { return table.at({step}, "shared_mcycles"); };
+  table.say(
+      "Avoiding conflicts saves %.0f%% of the cycles that loads take in shared memory, and warp "
+      "tiles %.0f%% of the rest.",
+      100 - 100 * cycles("no bank conflicts") / cycles("shared tiles"),
+      100 - 100 * cycles("warp tiles") / cycles("double buffering"));
   const auto share = [&](const char* step, const std::string& column) {
     return table.at({step}, column) / table.at({step}, "predicted_" + column);
   };
@@ -233,7 +244,8 @@ void study_ladder(Lab& lab) {
   const auto counted = lab.count("counted traffic and bank conflicts",
                                  {kLoadedSectors, kL2ReadSectors, "dram__bytes_read.sum",
                                   "smsp__inst_executed_op_shared_ld.sum",
-                                  "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"},
+                                  "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_ld.sum",
+                                  "l1tex__data_bank_conflicts_pipe_lsu_mem_shared_op_ld.sum"},
                                  launches);
 
   Table& ladder = lab.table(

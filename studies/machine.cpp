@@ -17,6 +17,10 @@
 namespace tilepipe::studies {
 namespace {
 
+/// The clock sinks as a load goes on, so the power limit is matched and tried under loads of one
+/// length: nine rounds of two plans, about a quarter of a second.
+constexpr double kRoundUs = 15e3;
+
 /// A block on random data, whose runs are checked.
 class Specimen {
  public:
@@ -63,23 +67,21 @@ double burst_tflops(Lab& lab) {
   return tflops(flops(shape), best_us);
 }
 
-/// The library's kernel on one cluster, with the rest of the GPU idle.
-double one_sm_tflops(Lab& lab) {
-  const ChainShape shape = plain_block(256, 4096);
+/// The library's kernel on two SMs, with the rest of the GPU idle.
+double two_sms_us(Lab& lab, const ChainShape& shape) {
   Options options = lab.execution().options;
   options.max_sms = 2;
   Specimen specimen(lab, shape);
-  return tflops(flops(shape), specimen.record(options)(10e3)) / 2;
+  return specimen.record(options)(10e3);
 }
 
-/// The value for which the cost model predicts what a large block takes under steady load.
-double sustained_tflops(Lab& lab, Machine machine) {
+/// The value for which the cost model predicts what a large block takes.
+double power_limited_tflops(Lab& lab, Machine machine) {
   const ChainShape shape = plain_block(4096, 8192);
   const Plan plan = choose_plan(shape, machine, /*pipelined=*/true);
   Specimen specimen(lab, shape);
   const Recording recording = specimen.record(lab.execution().options, plan);
-  recording(700e3);  // The card needs this long to find the clock that its power limit allows.
-  const double measured_us = recording(300e3);
+  const double measured_us = compare({&recording, 1}, {.round_us = 2 * kRoundUs}).front();
   double low = machine.peak_tflops / 4;
   double high = machine.peak_tflops * 2;
   while (high - low > 0.1) {
@@ -111,7 +113,7 @@ void try_on_blocks(Lab& lab, Machine base, const Machine& measured) {
     Specimen specimen(lab, shape);
     const std::vector<Recording> both{specimen.record(options, base_plan),
                                       specimen.record(options, plan)};
-    const std::vector<double> times_us = compare(both, {.round_us = 15e3});
+    const std::vector<double> times_us = compare(both, {.round_us = kRoundUs});
     const double base_predicted_us = predicted_us(base, shape, base_plan);
     const double new_predicted_us = predicted_us(measured, shape, plan);
     table.add({tokens, base_predicted_us, times_us[0], new_predicted_us, times_us[1]});
@@ -145,22 +147,27 @@ void study_machine(Lab& lab) {
     sources[key] = text("measured: %s", method);
   };
   set("dram_gb_per_s", &Machine::dram_gb_per_s, read_gb_per_s(lab, Level::kDram),
-      "all SMs read 16 times what L2 holds");
+      "all SMs read far more than L2 holds");
   set("l2_gb_per_s", &Machine::l2_gb_per_s, read_gb_per_s(lab, Level::kL2),
       "all SMs read what L2 holds");
-  set("sm_load_gb_per_s", &Machine::sm_load_gb_per_s,
-      read_gb_per_s(lab, Level::kL2, /*on_one_sm=*/true), "one SM reads from L2");
+
   set("peak_tflops", &Machine::peak_tflops, burst_tflops(lab),
       "the best burst of cuBLASLt in BF16");
-  // The other figures describe the Hopper kernel, which is all that the cost model knows.
+  // The other figures describe the Hopper kernel, to which the cost model is fitted.
   if (card.is_hopper()) {
-    set("sm_tflops", &Machine::sm_tflops, one_sm_tflops(lab), "the kernel on two SMs");
-    set("power_tflops", &Machine::power_tflops, sustained_tflops(lab, machine),
-        "the cost model, matched to a second of load");
+    const ChainShape many = plain_block(256, 4096);
+    const ChainShape few = plain_block(8, 4096);
+    set("sm_tflops", &Machine::sm_tflops, tflops(flops(many), two_sms_us(lab, many)) / 2,
+        "the kernel on two SMs, at 256 tokens");
+    set("sm_load_gb_per_s", &Machine::sm_load_gb_per_s,
+        gb_per_s(fewest_bytes(few), two_sms_us(lab, few)) / 2,
+        "the kernel on two SMs, at 8 tokens");
+    set("power_tflops", &Machine::power_tflops, power_limited_tflops(lab, machine),
+        "the cost model, matched to a large block");
     try_on_blocks(lab, base, machine);
   } else {
     lab.findings.missing.emplace_back(
-        "sm_tflops, power_tflops and the trial on blocks: they need a Hopper GPU");
+        "the rates of one SM, power_tflops and the trial on blocks: they need a Hopper GPU");
   }
   table.say("Every other field%s is inherited from %s, and `sources` in the file says so.",
             base.links ? ", and the links between GPUs," : "", base.name.c_str());

@@ -63,15 +63,15 @@ void show_levels(Lab& lab) {
   for (std::int64_t bytes = 16 << 10; bytes <= footprint_bytes(lab, Level::kDram); bytes *= 2) {
     sweep.add({bytes >> 10, global_latency(lab, bytes).cycles});
   }
-  const auto reach_kib = [&](const char* level, const char* next) {
-    const double between =
-        (table.at({level}, "latency_cycles") + table.at({next}, "latency_cycles")) / 2;
+  const auto reach_kib = [&](const char* level) {
+    const double limit = 1.25 * table.at({level}, "latency_cycles");
     std::size_t row = 0;
-    while (row + 1 < sweep.rows.size() && sweep.at_row(row + 1, "latency_cycles") < between) ++row;
+    while (row + 1 < sweep.rows.size() && sweep.at_row(row + 1, "latency_cycles") < limit) ++row;
     return sweep.at_row(row, "footprint_kib");
   };
-  sweep.say("For one SM, L1 serves most loads up to %.0f KiB, and L2 up to %.0f MiB of its %d.",
-            reach_kib("L1", "L2"), reach_kib("L2", "DRAM") / 1024, lab.gpu.l2CacheSize >> 20);
+  sweep.say(
+      "A load stays near L1's latency up to %.0f KiB, and near L2's up to %.0f MiB of its %d.",
+      reach_kib("L1"), reach_kib("L2") / 1024, lab.gpu.l2CacheSize >> 20);
 }
 
 void show_vector_add(Lab& lab) {

@@ -69,10 +69,14 @@ void show_scaling(Lab& lab, const SharedProduct& product) {
       "scaling",
       text("A %d x %d x %d product, in blocks of up to 256", product.rows, kColumns, kTerms),
       {{"threads"}, {"time_us", 1}, {"speedup", 1}, {"efficiency_percent", 1}});
-  std::vector<int> counts{1, 2, 3, 4, 8, 16, 24, 32, 33, 48, 64, 100};
-  for (int threads = 128; threads < product.resident; threads *= 2) counts.push_back(threads);
+  std::vector<int> counts{1, 2, 4, 8, 16, 24, 32, 33, 48, 64, 100};
+  // Once every SM has a block, the counts are whole blocks for each.
+  const int block_each = lab.gpu.multiProcessorCount * kBlockThreads;
+  for (int threads = 128; threads < block_each / 2; threads *= 2) counts.push_back(threads);
+  for (int threads = block_each; threads < product.resident; threads *= 2)
+    counts.push_back(threads);
   counts.push_back(product.resident);
-  lab.run(product.on(product.resident));
+
   double alone_us = 0;
   for (const int threads : counts) {
     const double time_us = product.checked_us(product.on(threads), text("%d threads", threads));
@@ -183,7 +187,7 @@ void show_counters(Lab& lab, const SharedProduct& product, const std::vector<int
 
 void study_threads(Lab& lab) {
   const SharedProduct product{lab};
-  const std::vector<int> counts{1, 8, kWarpSize, 1024, 32768, product.resident};
+  const std::vector<int> counts{1, 8, kWarpSize, 1024, product.resident};
   std::vector<Launch> launches;
   for (const int threads : counts) launches.push_back(product.on(threads));
   const auto counted =

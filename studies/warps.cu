@@ -79,7 +79,8 @@ __device__ unsigned scan_by_shuffles(unsigned value, unsigned* shared) {
   }
   if (lane == kWarpSize - 1) shared[warp] = value;
   __syncthreads();
-  for (int other = 0; other < kBlockWarps; ++other) value += other < warp ? shared[other] : 0;
+  // Reading all the totals lets the compiler use two wide loads.
+  for (int other = 0; other < kBlockWarps; ++other) value += (other < warp) * shared[other];
   return value;
 }
 
