@@ -70,7 +70,7 @@ models: python-packages
 
 configure: environment
 	$(CONFIGURE) -DTILEPIPE_BUILD_TESTS=ON -DTILEPIPE_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) \
-	  -DTILEPIPE_PRECOMPILE_HEADERS=ON $(if $(call wants,lint%),-DTILEPIPE_WERROR=ON)
+	  $(if $(call wants,lint%),-DTILEPIPE_WERROR=ON)
 
 compile: configure
 	cmake --build $(BUILD)

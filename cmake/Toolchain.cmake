@@ -52,3 +52,16 @@ function(tilepipe_add_part name)
   target_link_libraries(tilepipe_${name} PRIVATE tilepipe_settings)
   target_link_libraries(tilepipe PRIVATE $<BUILD_INTERFACE:tilepipe_${name}>)
 endfunction()
+
+# Sets the variable `name` to the given small .cu files, or in a unity build to one file that includes
+# them all: most of nvcc's time for them goes into the headers that they share.
+function(tilepipe_join_cuda_files name)
+  set(files ${ARGN})
+  if(TILEPIPE_UNITY_BUILD)
+    list(TRANSFORM files REPLACE "(.+)" "#include \"${CMAKE_CURRENT_SOURCE_DIR}/\\1\"\n")
+    string(JOIN "" includes ${files})
+    set(files ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
+    file(CONFIGURE OUTPUT ${files} CONTENT "${includes}")
+  endif()
+  set(${name} ${files} PARENT_SCOPE)
+endfunction()

@@ -50,8 +50,7 @@ class Unit:
         self.file.write_text("".join(part.read_text() for part in self.parts))
 
     def command(self) -> dict[str, Any]:
-        # Without the compiler's precompiled header, a missing #include shows.
-        words = shlex.split(re.sub(r" -include \S*cmake_pch\.hxx", "", self.entry["command"]))
+        words = shlex.split(self.entry["command"])
         words[words.index(self.entry["file"])] = str(self.file)
         words += dict.fromkeys(f"-iquote{part.parent}" for part in self.parts)
         # clang does not know all of GCC's options.

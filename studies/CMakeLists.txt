@@ -1,14 +1,8 @@
 # The studies are part of the command, not of the library.
-set(kernel_files arrays.cu probes.cu threads.cu memory.cu warps.cu window.cu ladder.cu fusion.cu)
-if(TILEPIPE_UNITY_BUILD)
-  # Most of nvcc's time for these small files goes into the headers that they share.
-  list(TRANSFORM kernel_files REPLACE "(.+)" "#include \"\\1\"\n")
-  string(JOIN "" includes ${kernel_files})
-  set(kernel_files ${CMAKE_CURRENT_BINARY_DIR}/all_studies.cu)
-  file(CONFIGURE OUTPUT ${kernel_files} CONTENT "${includes}")
-endif()
+tilepipe_join_cuda_files(study_kernels arrays.cu probes.cu threads.cu memory.cu warps.cu
+                         window.cu ladder.cu fusion.cu)
 
-add_library(tilepipe_studies STATIC ${kernel_files} baselines.cpp counters.cpp findings.cpp lab.cpp
+add_library(tilepipe_studies STATIC ${study_kernels} baselines.cpp counters.cpp findings.cpp lab.cpp
                                     machine.cpp $<TARGET_OBJECTS:tilepipe_spilling_study>)
 # Like the library, the command then starts without a driver or cuBLAS.
 target_link_libraries(tilepipe_studies PRIVATE tilepipe_internal CUDA::cudart_static)

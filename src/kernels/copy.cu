@@ -5,7 +5,7 @@ namespace {
 
 constexpr int kSquare = 64;
 constexpr int kThreadRows = 8;
-constexpr std::int64_t kMostBlocks = 1 << 16;
+constexpr std::int64_t kMostCopyBlocks = 1 << 16;
 
 /// Moves squares through shared memory, so that each side is walked along its shorter stride.
 template <typename Element>
@@ -54,7 +54,7 @@ cudaError_t launch_copy(const Copy& copy, cudaStream_t stream) {
       ceil_div(copy.target.rows, kSquare) * ceil_div(copy.target.columns, kSquare);
   const auto kernel =
       copy.element_bytes == 1 ? copy_kernel<std::uint8_t> : copy_kernel<std::uint16_t>;
-  kernel<<<smaller(squares, kMostBlocks), dim3(kSquare, kThreadRows), 0, stream>>>(copy);
+  kernel<<<smaller(squares, kMostCopyBlocks), dim3(kSquare, kThreadRows), 0, stream>>>(copy);
   return cudaGetLastError();
 }
 

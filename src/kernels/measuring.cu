@@ -9,36 +9,38 @@
 namespace tilepipe::kernels {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kMeasuringThreads = 256;
 constexpr std::int64_t kMaxBlocks = 1 << 14;
 constexpr int kTile = 32;
 
 cudaLaunchConfig_t strided_launch(std::int64_t elements) {
-  const std::int64_t blocks = std::min(elements / kThreads + 1, kMaxBlocks);
-  return {.gridDim = dim3(static_cast<unsigned>(blocks)), .blockDim = dim3(kThreads)};
+  const std::int64_t blocks = std::min(elements / kMeasuringThreads + 1, kMaxBlocks);
+  return {.gridDim = dim3(static_cast<unsigned>(blocks)), .blockDim = dim3(kMeasuringThreads)};
 }
 
 unsigned tiles(std::int64_t extent) {
   return static_cast<unsigned>(ceil_div(extent, kTile));
 }
 
-__device__ float element(DType dtype, const ConstMatrix& matrix, std::int64_t row,
-                         std::int64_t column) {
+__device__ float value_at(DType dtype, const ConstMatrix& matrix, std::int64_t row,
+                          std::int64_t column) {
   const auto* values = static_cast<const std::uint16_t*>(matrix.data);
   return widen(dtype, values[row * matrix.row_stride + column * matrix.column_stride]);
 }
 
 __global__ void fill_random(DType dtype, std::uint16_t* values, std::int64_t count, float scale,
                             std::uint32_t seed) {
-  for (std::int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
+  for (std::int64_t i = blockIdx.x * kMeasuringThreads + threadIdx.x; i < count;
+       i += gridDim.x * kMeasuringThreads) {
     values[i] = narrow(dtype, scale * random_normal(seed, i));
   }
 }
 
 __global__ void gather_rows(DType dtype, ConstMatrix matrix, const std::int64_t* rows,
                             std::int64_t count, float* result) {
-  for (std::int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
-    result[i] = element(dtype, matrix, rows[i / matrix.columns], i % matrix.columns);
+  for (std::int64_t i = blockIdx.x * kMeasuringThreads + threadIdx.x; i < count;
+       i += gridDim.x * kMeasuringThreads) {
+    result[i] = value_at(dtype, matrix, rows[i / matrix.columns], i % matrix.columns);
   }
 }
 
@@ -52,7 +54,7 @@ __global__ void __launch_bounds__(kTile* kTile)
   const std::int64_t first_output = std::int64_t{blockIdx.x} * kTile;
   const std::int64_t loaded_output = first_output + threadIdx.y;
   const auto weight_at = [&](std::int64_t k) {
-    return scales.scales.data == nullptr ? element(dtype, weight, loaded_output, k)
+    return scales.scales.data == nullptr ? value_at(dtype, weight, loaded_output, k)
                                          : fp8::value_of(weight, scales, loaded_output, k);
   };
 

@@ -7,7 +7,7 @@
 namespace tilepipe::kernels {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kPointwiseThreads = 256;
 constexpr int kChunkElements = 8;
 
 /// One thread's elements of one row. They stay packed until they are used, so that no operand's
@@ -23,15 +23,15 @@ struct Chunk {
 };
 
 /// Where a thread's chunk lies.
-struct Position {
+struct ChunkPlace {
   std::int64_t row;
   std::int64_t column;
   int count;  ///< Fewer than kChunkElements at the end of an odd row.
 };
 
 /// One thread for each chunk of `matrix`. The last block's spare ones get a row past its end.
-__device__ __forceinline__ Position own_position(const Matrix& matrix, std::int64_t row_chunks) {
-  const std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+__device__ __forceinline__ ChunkPlace own_position(const Matrix& matrix, std::int64_t row_chunks) {
+  const std::int64_t index = std::int64_t{blockIdx.x} * kPointwiseThreads + threadIdx.x;
   const std::int64_t row = index / row_chunks;
   const std::int64_t column = (index - row * row_chunks) * kChunkElements;
   return {row, column, static_cast<int>(smaller(matrix.columns - column, kChunkElements))};
@@ -41,18 +41,18 @@ template <typename Kernel, typename Operands>
 cudaError_t launch_over(const Matrix& matrix, Kernel kernel, const Operands& operands,
                         cudaStream_t stream) {
   const std::int64_t row_chunks = ceil_div(matrix.columns, kChunkElements);
-  const auto blocks = static_cast<unsigned>(ceil_div(matrix.rows * row_chunks, kThreads));
+  const auto blocks = static_cast<unsigned>(ceil_div(matrix.rows * row_chunks, kPointwiseThreads));
   const cudaLaunchConfig_t launch{
-      .gridDim = dim3(blocks), .blockDim = dim3(kThreads), .stream = stream};
+      .gridDim = dim3(blocks), .blockDim = dim3(kPointwiseThreads), .stream = stream};
   return cudaLaunchKernelEx(&launch, kernel, operands, row_chunks);
 }
 
-__device__ __forceinline__ bool is_one_access(const void* first, const Position& at) {
+__device__ __forceinline__ bool is_one_access(const void* first, const ChunkPlace& at) {
   return at.count == kChunkElements && reinterpret_cast<std::uintptr_t>(first) % sizeof(Chunk) == 0;
 }
 
 /// Zeros for an absent operand.
-__device__ __forceinline__ Chunk load(const ConstMatrix& matrix, const Position& at) {
+__device__ __forceinline__ Chunk load(const ConstMatrix& matrix, const ChunkPlace& at) {
   Chunk chunk;
   if (matrix.data == nullptr) return chunk;
   const auto* first = static_cast<const std::uint16_t*>(matrix.data) + at.row * matrix.row_stride +
@@ -68,11 +68,11 @@ __device__ __forceinline__ Chunk load(const ConstMatrix& matrix, const Position&
   return chunk;
 }
 
-__device__ __forceinline__ Chunk load(const ConstVector& vector, const Position& at) {
+__device__ __forceinline__ Chunk load(const ConstVector& vector, const ChunkPlace& at) {
   return load(ConstMatrix{vector.data, 1, vector.size, 0, vector.stride}, at);
 }
 
-__device__ __forceinline__ void store(const Matrix& matrix, const Position& at,
+__device__ __forceinline__ void store(const Matrix& matrix, const ChunkPlace& at,
                                       const Chunk& chunk) {
   auto* first = static_cast<std::uint16_t*>(matrix.data) + at.row * matrix.row_stride + at.column;
   if (is_one_access(first, at)) {
@@ -88,8 +88,9 @@ __device__ __forceinline__ void store(const Matrix& matrix, const Position& at,
 }
 
 template <DType kDType, Activation kActivation>
-__global__ void __launch_bounds__(kThreads) pointwise(Pointwise operands, std::int64_t row_chunks) {
-  const Position at = own_position(operands.out, row_chunks);
+__global__ void __launch_bounds__(kPointwiseThreads)
+    pointwise(Pointwise operands, std::int64_t row_chunks) {
+  const ChunkPlace at = own_position(operands.out, row_chunks);
   if (at.row >= operands.out.rows) return;
 
   const Chunk value = load(operands.value, at);
@@ -123,9 +124,9 @@ auto kernel_for(Activation activation) {
 
 /// It moves up to 12 bytes for each element, which hides the run-time choice of activation.
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kPointwiseThreads)
     activation_gradient(ActivationGradient step, std::int64_t row_chunks) {
-  const Position at = own_position(step.up, row_chunks);
+  const ChunkPlace at = own_position(step.up, row_chunks);
   if (at.row >= step.up.rows) return;
 
   const Chunk up = load(step.up, at);
