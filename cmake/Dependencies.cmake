@@ -1,45 +1,27 @@
 # Each dependency comes from the system if it is there, and is downloaded otherwise. By default all
 # are used header-only, so the installed library depends on none of them.
-include(FetchContent)
-if(POLICY CMP0135)
-  cmake_policy(SET CMP0135 NEW)
-endif()
-
-# Provides `target`, from the package `name` or else from the folder `headers` of an archive. Only
-# the archive's headers are used, so its own build and install rules never run.
-function(tilepipe_require_headers name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "TARGET;MINIMUM;URL;HEADERS;DEFINE" "")
-  find_package(${name} QUIET CONFIG)
-  if(${name}_FOUND AND ${name}_VERSION VERSION_GREATER_EQUAL arg_MINIMUM)
-    return()
-  elseif(${name}_FOUND)
-    message(FATAL_ERROR "tilepipe needs ${name} ${arg_MINIMUM} or later, but found "
-                        "${${name}_VERSION}. To download it instead, pass "
-                        "-DCMAKE_DISABLE_FIND_PACKAGE_${name}=ON")
-  endif()
-  message(STATUS "tilepipe: ${name} is not installed, so it comes from ${arg_URL}")
-  FetchContent_Declare(${name} URL ${arg_URL} SOURCE_SUBDIR headers-only)
-  FetchContent_MakeAvailable(${name})
-  FetchContent_GetProperties(${name} SOURCE_DIR source_directory)
-  add_library(${arg_TARGET} INTERFACE IMPORTED)
-  target_include_directories(${arg_TARGET} INTERFACE ${source_directory}/${arg_HEADERS})
-  target_compile_definitions(${arg_TARGET} INTERFACE ${arg_DEFINE})
-endfunction()
+include(${CMAKE_CURRENT_LIST_DIR}/RequireHeaders.cmake)
 
 find_package(Threads REQUIRED)
 tilepipe_require_headers(
-  Eigen3 TARGET Eigen3::Eigen MINIMUM 3.4 HEADERS .
-  URL https://gitlab.com/libeigen/eigen/-/archive/3.4.0/eigen-3.4.0.tar.gz)
+  Eigen3 TARGET Eigen3::Eigen MINIMUM 3.4 DEBIAN libeigen3-dev HEADERS .
+  URL https://gitlab.com/libeigen/eigen/-/archive/3.4.0/eigen-3.4.0.tar.gz
+  SHA256 8586084f71f9bde545ee7fa6d00288b264a2b7ac3607b974e54d13e7162c1c72)
 tilepipe_require_headers(
-  fmt TARGET fmt::fmt-header-only MINIMUM 8.1 HEADERS include DEFINE FMT_HEADER_ONLY=1
-  URL https://github.com/fmtlib/fmt/archive/refs/tags/9.1.0.tar.gz)
+  fmt TARGET fmt::fmt-header-only MINIMUM 8.1 DEBIAN libfmt-dev HEADERS include
+  DEFINE FMT_HEADER_ONLY=1
+  URL https://github.com/fmtlib/fmt/archive/refs/tags/9.1.0.tar.gz
+  SHA256 5dea48d1fcddc3ec571ce2058e13910a0d4a6bab4cc09a809d8b1dd1c88ae6f2)
 tilepipe_require_headers(
-  nlohmann_json TARGET nlohmann_json::nlohmann_json MINIMUM 3.10 HEADERS include
-  URL https://github.com/nlohmann/json/releases/download/v3.11.2/json.tar.xz)
+  nlohmann_json TARGET nlohmann_json::nlohmann_json MINIMUM 3.10 DEBIAN nlohmann-json3-dev
+  HEADERS include
+  URL https://github.com/nlohmann/json/releases/download/v3.11.2/json.tar.xz
+  SHA256 8c4b26bf4b422252e13f332bc5e388ec0ab5c3443d24399acb675e68278d341f)
 if(TILEPIPE_BUILD_CLI)
   tilepipe_require_headers(
-    CLI11 TARGET CLI11::CLI11 MINIMUM 2.1 HEADERS include
-    URL https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.1.2.tar.gz)
+    CLI11 TARGET CLI11::CLI11 MINIMUM 2.1 DEBIAN libcli11-dev HEADERS include
+    URL https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.1.2.tar.gz
+    SHA256 26291377e892ba0e5b4972cdfd4a2ab3bf53af8dac1f4ea8fe0d1376b625c8cb)
 endif()
 
 # Header-only fmt is compiled again in every file that uses it, which doubles the build's time.

@@ -34,6 +34,11 @@ add_custom_target(tilepipe_package ALL DEPENDS tilepipe_python ${copies})
 set(in_wheel COMPONENT wheel EXCLUDE_FROM_ALL)
 install(TARGETS tilepipe_python LIBRARY DESTINATION tilepipe ${in_wheel})
 install(TARGETS tilepipe LIBRARY DESTINATION tilepipe ${in_wheel})
+if(SKBUILD)
+  # The command finds the cuBLASLt and NCCL that pip installs for torch, without importing torch.
+  set_target_properties(
+    tilepipe PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/nccl/lib")
+endif()
 if(TARGET tilepipe_cli)
   install(TARGETS tilepipe_cli RUNTIME DESTINATION tilepipe/bin ${in_wheel})
   install(FILES _tilepipe_command.py _tilepipe_plot.py DESTINATION . ${in_wheel})

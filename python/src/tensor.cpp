@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "cuda/gpu.hpp"
 #include "tilepipe/errors.hpp"
 
 namespace tilepipe::python {
@@ -30,6 +31,15 @@ std::string argument_of(const Label& label) {
 
 [[noreturn]] void refuse_value(const Label& label, std::string_view problem) {
   throw InvalidArgument(fmt::format("{} {}", to_string(label), problem));
+}
+
+/// torch may have a GPU where tilepipe has none: it was built apart, and for another CUDA version.
+Device usable_gpu(const Label& label, int ordinal) {
+  if (gpu::count() == 0) {
+    throw DeviceError(
+        fmt::format("{} is on cuda:{}, but {}", to_string(label), ordinal, gpu::why_unavailable()));
+  }
+  return Device::cuda(ordinal);
 }
 
 DType read_dtype(const Label& label, nb::handle object) {
@@ -99,7 +109,7 @@ bool Tensor::read_quickly() {
       found.ndim == 0 || found.strides == nullptr) {
     return false;
   }
-  if (is_cuda) device_ = Device::cuda(found.device.device_id);
+  if (is_cuda) device_ = usable_gpu(label_, found.device.device_id);
   data_ = static_cast<char*>(found.data) + found.byte_offset;
   rank_ = found.ndim;
   size_values_ = found.shape;
@@ -115,7 +125,7 @@ nb::list Tensor::shape_list() const {
 
 void Tensor::read_device() {
   if (is_true(object_, torch().is_cuda)) {
-    device_ = Device::cuda(nb::cast<int>(object_.attr(torch().get_device)()));
+    device_ = usable_gpu(label_, nb::cast<int>(object_.attr(torch().get_device)()));
   } else if (!is_true(object_, torch().is_cpu)) {
     refuse_value(label_, fmt::format("is on {}, but must be on the CPU or a CUDA device",
                                      text_of(object_.attr("device"))));

@@ -19,7 +19,8 @@ void* open_library() {
     if (void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL)) return library;
   }
   throw DeviceError(fmt::format(
-      "the cuBLASLt route needs {}: install cuBLAS {}, or add its folder to LD_LIBRARY_PATH ({})",
+      "the cuBLASLt route needs {}: install it, as with pip install 'nvidia-cublas=={}.*', or add "
+      "its folder to LD_LIBRARY_PATH ({})",
       name, CUBLAS_VER_MAJOR, dlerror()));  // NOLINT(concurrency-mt-unsafe): glibc's is per thread.
 }
 
