@@ -8,7 +8,7 @@ function(tilepipe_add_test name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
 endfunction()
 
-foreach(suite plan sim checkpoint tune protocol parallel)
+foreach(suite plan sim checkpoint tune protocol parallel install)
   add_subdirectory(${suite})
 endforeach()
 if(TILEPIPE_BUILD_CLI)

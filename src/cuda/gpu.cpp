@@ -22,6 +22,9 @@ struct Inventory {
 
 Inventory take_inventory() {
 #if TILEPIPE_HAS_CUDA
+  // Any driver for one major version of CUDA serves all its minor versions.
+  constexpr const char* kInstallDriver =
+      CUDART_VERSION / 1000 == 13 ? "install driver 580 or later" : "install the newest driver";
   Inventory found;
   int total = 0;
   cudaError_t status = cudaGetDeviceCount(&total);
@@ -34,14 +37,19 @@ Inventory take_inventory() {
   cudaGetLastError();  // Leaves no error behind for an unrelated call to find.
   int driver = 0;
   cudaDriverGetVersion(&driver);
-  if (driver == 0) return {.why_empty = "no NVIDIA driver is installed"};
+  if (driver == 0) {
+    return {.why_empty = fmt::format("no NVIDIA driver is loaded; {}", kInstallDriver)};
+  }
   if (status == cudaErrorInsufficientDriver) {
-    return {.why_empty = fmt::format("the driver supports CUDA {}.{}, but this build needs CUDA {}",
-                                     driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000)};
+    return {.why_empty = fmt::format(
+                "the driver supports CUDA {}.{}, and tilepipe needs CUDA {}; {}", driver / 1000,
+                driver % 1000 / 10, CUDART_VERSION / 1000, kInstallDriver)};
   }
   return {.why_empty = cudaGetErrorString(status)};
 #else
-  return {.why_empty = "tilepipe was built without the CUDA toolkit"};
+  return {.why_empty =
+              "tilepipe was built without CUDA; install the CUDA 13 toolkit and build it again "
+              "with TILEPIPE_CUDA=ON"};
 #endif
 }
 
