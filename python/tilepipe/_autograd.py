@@ -41,7 +41,8 @@ def refuse_tangents(operation: str, arguments: Iterable[Any]) -> None:
     """PyTorch itself would drop them."""
     if forward_ad._current_level < 0:
         return
-    if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors_in(arguments)):
+    unpack: Any = forward_ad.unpack_dual
+    if any(unpack(each).tangent is not None for each in tensors_in(arguments)):
         raise RuntimeError(f"tilepipe.{operation} has no forward-mode derivative")
 
 

@@ -155,8 +155,9 @@ def _run_moe(
     if any(recipes):
         gate_up, down = _joined((gate_up, down), (gate_up_scales, down_scales), recipes)
     tensors = (x, gate_up, down, expert_ids, expert_weights)
-    extras = (gate_up_bias, down_bias, gated, interleaved, limit, alpha, up_offset)
-    return _core.lower_moe(*tensors, activation, *extras, out, _lowered(**options)).run()
+    gating = (gated, interleaved, limit, alpha, up_offset)
+    arguments = (*tensors, activation, gate_up_bias, down_bias, *gating)
+    return _core.lower_moe(*arguments, out, _lowered(**options)).run()
 
 
 def _run_grouped_gemm(

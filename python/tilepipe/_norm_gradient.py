@@ -21,7 +21,8 @@ class RecomputedNorm:
             return result
         wide = x.float()
         self._scale = (wide.square().mean(1, keepdim=True) + self._eps).rsqrt()
-        return wide.mul_(self._scale).mul_(weight).to(x.dtype)
+        result = wide.mul_(self._scale).mul_(weight)
+        return result.to(x.dtype)
 
     def gradients(self, result_gradient: Tensor) -> tuple[Tensor, Tensor]:
         """Those of x and of the weight. `result` comes first."""

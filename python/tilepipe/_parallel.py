@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from tilepipe import _core
@@ -151,7 +152,7 @@ class ParallelBlock:
 
 
 # torch.compiler.disable would import Dynamo at once, which takes seconds.
-_call_uncompiled = torch._disable_dynamo(ParallelBlock.__call__)
+_call_uncompiled = _disable_dynamo(ParallelBlock.__call__)
 
 
 class ParallelMlp(ParallelBlock):
