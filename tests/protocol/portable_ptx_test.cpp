@@ -18,7 +18,7 @@ constexpr std::string_view kStoreResult = "st.global.cg";
 constexpr std::string_view kRequest = "clusterlaunchcontrol.try_cancel";
 constexpr std::string_view kReadReply = "clusterlaunchcontrol.query_cancel.is_canceled";
 constexpr std::string_view kProxyFence = "fence.proxy.async.shared::cta";
-constexpr std::string_view kFirstInstruction = "mov.b64";
+constexpr std::string_view kSetUp = "mbarrier.init";
 
 /// `from` leads to `to`, but only by way of `via`.
 struct Order {
@@ -33,9 +33,9 @@ constexpr auto kOrders = std::to_array<Order>({
     {"the block meets between an acquire and its copies", "ld.acquire.gpu", kBlockMeets, kCopy},
     {"copies land before they are read", "cp.async.commit_group", kCopiesLanded, "ldmatrix"},
     {"the other threads' copies too", kCopiesLanded, kBlockMeets, "ldmatrix"},
-    {"earlier kernels end before a copy", kFirstInstruction, "griddepcontrol.wait", kCopy},
-    {"and before a store", kFirstInstruction, "griddepcontrol.wait", kStoreResult},
-    {"the barrier is set up before a request", "mbarrier.init", kProxyFence, kRequest},
+    {"earlier kernels end before a copy", kSetUp, "griddepcontrol.wait", kCopy},
+    {"and before a store", kSetUp, "griddepcontrol.wait", kStoreResult},
+    {"the barrier is set up before a request", kSetUp, kProxyFence, kRequest},
     {"each request arms the barrier", kRequest, "mbarrier.arrive.expect_tx", kRequest},
     {"a reply is awaited before it is read", kRequest, "mbarrier.try_wait", "ld.shared.b128"},
     {"each reply is read before the next request", kRequest, kReadReply, kRequest},
