@@ -1,4 +1,4 @@
-# These programs take only the parts that they test, so few wait for the library's kernels.
+# Each program costs seconds to compile and to lint, so tests share one where their flags allow.
 function(tilepipe_add_protocol_test name)
   add_executable(${name} ${name}.cpp ${ARGN})
   target_link_libraries(${name} PRIVATE tilepipe_settings GTest::gmock GTest::gtest_main)
@@ -6,10 +6,7 @@ function(tilepipe_add_protocol_test name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
 endfunction()
 
-tilepipe_add_protocol_test(interleavings_test)
-target_link_libraries(interleavings_test PRIVATE tilepipe_core tilepipe_plan)
-
-tilepipe_add_protocol_test(pipeline_test)
+tilepipe_add_protocol_test(pipeline_test interleavings_test.cpp)
 target_link_libraries(pipeline_test PRIVATE tilepipe)
 
 include(CheckCXXSourceRuns)
@@ -42,12 +39,10 @@ function(tilepipe_compile_for target)
   endforeach()
 endfunction()
 
-tilepipe_add_protocol_test(handover_test handover.cu)
-tilepipe_compile_for(handover_test 90a)
-
-tilepipe_add_protocol_test(gpu_pipeline_test partitions_test.cpp gpu_kernels.cu)
+tilepipe_add_protocol_test(gpu_pipeline_test handover_test.cpp partitions_test.cpp gpu_kernels.cu
+                           handover.cu)
 target_link_libraries(gpu_pipeline_test PRIVATE tilepipe CUDA::toolkit)
-tilepipe_compile_for(gpu_pipeline_test 90)
+tilepipe_compile_for(gpu_pipeline_test 90a)
 
 add_library(signal_client OBJECT signal_client.cu)
 target_link_libraries(signal_client PRIVATE tilepipe_settings)
@@ -63,7 +58,7 @@ add_library(portable_ptx OBJECT ${PROJECT_SOURCE_DIR}/src/kernels/portable/kerne
 target_link_libraries(portable_ptx PRIVATE tilepipe_settings)
 target_compile_options(portable_ptx PRIVATE --gpu-architecture=compute_100)
 set_target_properties(portable_ptx PROPERTIES CUDA_PTX_COMPILATION ON)
-tilepipe_add_protocol_test(ptx_order_test portable_ptx_test.cpp ptx_kernel.cpp)
-target_compile_definitions(ptx_order_test PRIVATE PTX_FILE="$<TARGET_OBJECTS:ptx_subject>"
-                                                  PORTABLE_PTX_FILE="$<TARGET_OBJECTS:portable_ptx>")
-add_dependencies(ptx_order_test portable_ptx ptx_subject signal_client)
+target_sources(pipeline_test PRIVATE portable_ptx_test.cpp ptx_kernel.cpp ptx_order_test.cpp)
+target_compile_definitions(pipeline_test PRIVATE PTX_FILE="$<TARGET_OBJECTS:ptx_subject>"
+                                                 PORTABLE_PTX_FILE="$<TARGET_OBJECTS:portable_ptx>")
+add_dependencies(pipeline_test portable_ptx ptx_subject signal_client)
