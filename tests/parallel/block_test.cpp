@@ -34,6 +34,18 @@ TEST_P(OnThreads, AnMlpMatchesTheReference) {
   }
 }
 
+TEST_P(OnThreads, AQuantisedMlpMatchesTheReference) {
+  for (const Recipe recipe : {Recipe::kFp8Block, Recipe::kMxfp8}) {
+    Subject subject(quantized(uneven_mlp(20), Quantization{recipe}));
+    const ParallelBlock block = subject.build(setup(2));
+    EXPECT_LT(subject.error(block, 20), 1) << name(recipe);
+
+    ParallelCall call = subject.call(1);
+    call.dtype = DType::kFloat16;  // The biases are BF16.
+    EXPECT_THAT([&] { block(call); }, ThrowsMessage<InvalidArgument>(HasSubstr("dtype")));
+  }
+}
+
 TEST_P(OnThreads, ChainsMatchTheReference) {
   for (const auto& [layers, devices] : {std::pair(1, 2), {3, 2}, {4, 4}, {8, 8}}) {
     SCOPED_TRACE(layers);

@@ -31,10 +31,15 @@ ParallelBlock Subject::build(ParallelSetup setup, const BuildOverrides& override
   const Chain chain = data_.chain(0, 0);
   const Layer& first = chain.layers().front();
   const Layer& last = chain.layers().back();
+  const auto stored = [](const std::optional<WeightScales>& weight) {
+    return weight ? std::optional(weight->scales) : std::nullopt;
+  };
   if (first.gate || spec_.biased) {
-    return tilepipe::build(MlpWeights{spec_.dtype, first.weight, last.weight, first.activation,
-                                      first.gate, first.bias, first.gate_bias, last.bias},
-                           setup, overrides);
+    return tilepipe::build(
+        MlpWeights{spec_.dtype, first.weight, last.weight, first.activation, first.gate, first.bias,
+                   first.gate_bias, last.bias, stored(first.scales), stored(first.gate_scales),
+                   stored(last.scales)},
+        setup, overrides);
   }
   std::vector<ConstMatrix> weights;
   for (const Layer& layer : chain.layers()) weights.push_back(layer.weight);
