@@ -31,6 +31,14 @@ bool is_mixed(const Chain& chain, const Execution& execution) {
          !is_one_part(chain, takes_quantized(execution));
 }
 
+bool dequantizes(const Chain& chain, const Execution& execution) {
+  return !PreparedParts(chain, execution, nullptr).parts.expansions.empty();
+}
+
+ChainShape planned_shape(const Chain& chain, const Execution& execution) {
+  return shape_of(PreparedParts(chain, execution, nullptr).parts.chains.front());
+}
+
 Route mixed_route(const Chain& chain, const Execution& execution) {
   return route_of(PreparedParts(chain, execution, nullptr).parts.chains.front(), execution);
 }

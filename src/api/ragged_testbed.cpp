@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "api/backends.hpp"
 #include "plan/ragged_schedule.hpp"
 #include "tune/random_block.hpp"
 
@@ -82,10 +83,17 @@ ExpertTestbed::ExpertTestbed(ExpertData data, const Options& options)
     arguments.expert_ids = upload(ids);
     rotations_.push_back(make_experts(arguments));
   }
-  shape_ = routing.tokens > 0 ? planned_shape(rotations_.back()) : shape_of(rotations_.back());
-  allocate_workspace(
-      std::max(workspace_size(rotations_.back(), {.device = device()}),
-               workspace_size(rotations_.back(), {.device = device(), .options = options})));
+  const Execution execution{.device = device(), .options = options};
+  shape_ = shape_of(rotations_.back());
+  if (routing.tokens > 0) {
+    Arena arena(nullptr);
+    const StagedExperts staged =
+        stage_operands(rotations_.back(), takes_quantized(execution), arena);
+    shape_ = shape_of(staged.experts);
+    dequantizes_ = !staged.expansions.empty();
+  }
+  allocate_workspace(std::max(workspace_size(rotations_.back(), {.device = device()}),
+                              workspace_size(rotations_.back(), execution)));
   reference_.emplace(device(), rotations_.back(), routing.choices());
 }
 

@@ -61,15 +61,15 @@ class RaggedTestbed {
 
 class ExpertTestbed : public RaggedTestbed {
  public:
-  /// Its workspace serves the default options and these, which may dequantise the weights.
+  /// The options settle whether quantised weights are multiplied as they are.
   explicit ExpertTestbed(ExpertData data, const Options& options = {});
 
   /// What its calls are planned for.
   [[nodiscard]] const ExpertShape& shape() const { return shape_; }
   [[nodiscard]] const HostRouting& routing() const { return data_.routing; }
   [[nodiscard]] Route route(const Options& options) const override;
-  /// The call whose result is checked.
-  [[nodiscard]] const Experts& experts() const { return rotations_.back(); }
+  /// Whether each call dequantises the weights first.
+  [[nodiscard]] bool dequantizes() const { return dequantizes_; }
   [[nodiscard]] double error_limit() const { return reference_->limit(); }
 
   /// The last call's result, row-major. It waits for the device.
@@ -85,6 +85,7 @@ class ExpertTestbed : public RaggedTestbed {
   ExpertData data_;
   std::vector<Experts> rotations_;  ///< The last one has the routing as it is.
   ExpertShape shape_;
+  bool dequantizes_ = false;
   std::optional<SpotCheck> reference_;
 };
 

@@ -3,8 +3,10 @@
 #include <chrono>
 #include <cmath>
 
+#include "api/backends.hpp"
 #include "api/ragged_testbed.hpp"
 #include "api/testbed.hpp"
+#include "core/chain_parts.hpp"
 #include "core/refuse.hpp"
 #include "core/slice.hpp"
 #include "cuda/graph_timer.hpp"
@@ -34,6 +36,11 @@ void refuse_unless_tunable(const ChainShape& shape, const Execution& execution, 
     refuse(kOperation, "a layer takes {} tokens from width {} to {}, but no size may be zero",
            shape.tokens, layer.inputs, layer.outputs);
   }
+  if (shape.precision() != Precision::k16Bit && !takes_quantized(execution)) {
+    refuse(kOperation,
+           "the weights are quantised, but only the Hopper kernel multiplies them as they are; "
+           "this route dequantises them, so tune 16-bit weights of their shape");
+  }
   if (execution.device.is_cpu()) {
     refuse(kOperation, "the device is the CPU, but only calls on a GPU can be tuned");
   }
@@ -51,7 +58,8 @@ void refuse_unless_tunable(const ChainShape& shape, const Execution& execution, 
 /// The winner also serves calls that leave the kernel open, so their untuned choice always races.
 Candidates candidates_for(const ChainShape& shape, const gpu::Properties& card, Kernel asked) {
   const Kernel kernel = gpu::wanted_kernel(asked);
-  Candidates candidates{.cublaslt = kernel == Kernel::kAuto || kernel == Kernel::kCublasLt,
+  Candidates candidates{.cublaslt = shape.precision() == Precision::k16Bit &&
+                                    (kernel == Kernel::kAuto || kernel == Kernel::kCublasLt),
                         .layer_count = shape.layer_count,
                         .kernel = gpu::own_kernel(card, kernel),
                         .starts_from_cublaslt = !card.is_hopper()};
@@ -64,31 +72,39 @@ Candidates candidates_for(const ChainShape& shape, const gpu::Properties& card, 
   return candidates;
 }
 
-void refuse_quantized(const Chain& chain) {
-  for (const Layer& layer : chain.layers()) {
-    if (layer.scales || layer.gate_scales)
-      refuse(kOperation, "a weight is quantised, but only 16-bit weights can be tuned");
-  }
+/// Weights of one precision share their plans, whatever their recipes and formats.
+std::optional<Quantization> quantization_of(const Chain& chain) {
+  const std::optional<WeightScales>& scales = chain.layers().front().scales;
+  if (!scales) return std::nullopt;
+  return Quantization{scales->scales.recipe, scales->scales.format};
+}
+
+[[noreturn]] void refuse_mixed() {
+  refuse(kOperation,
+         "the weights differ in precision or must be dequantised, but only a block that runs as "
+         "one launch can be tuned");
 }
 
 BlockSpec spec_of(const Chain& chain) {
-  refuse_quantized(chain);
+  if (!is_one_part(chain, /*takes_quantized=*/true)) refuse_mixed();
   const Layer& first = chain.layers().front();
   return {.dtype = chain.dtype,
           .shape = shape_of(chain),
           .biased = first.bias || chain.layers().back().bias,
           .residual = chain.residual.has_value(),
-          .merged_gate = first.gate && (merge_rows(*first.gate, first.weight) ||
-                                        merge_rows(first.weight, *first.gate))};
+          .merged_gate =
+              first.gate && !first.scales &&
+              (merge_rows(*first.gate, first.weight) || merge_rows(first.weight, *first.gate)),
+          .quantization = quantization_of(chain)};
 }
 
 using Clock = std::chrono::steady_clock;
 
 template <typename AnyTestbed>
-Recording checked(AnyTestbed& testbed, Recording recording, const ChainShape& shape) {
-  if (const double error = testbed.error_of(recording); !(error < error_limit(shape))) {
+Recording checked(AnyTestbed& testbed, Recording recording) {
+  if (const double error = testbed.error_of(recording); !(error < testbed.error_limit())) {
     throw DeviceError(fmt::format("its relative error is {:.1e}, but must be under {:.1e}", error,
-                                  error_limit(shape)));
+                                  testbed.error_limit()));
   }
   return recording;
 }
@@ -134,7 +150,7 @@ TuneReport tune(const BlockSpec& spec, const Execution& execution, double budget
   Testbed testbed(block, timer, shape.tokens);
 
   const auto prepare = [&](const Tuned& candidate) {
-    return checked(testbed, testbed.record(execution.options, candidate), shape);
+    return checked(testbed, testbed.record(execution.options, candidate));
   };
   const Candidates candidates = candidates_for(shape, card, execution.options.kernel);
   return save_winner(find_winner(candidates, prepare, budget_s), card, candidates.kernel,
@@ -147,10 +163,10 @@ TuneReport tune(const ExpertSpec& spec, const Execution& execution, double budge
   const gpu::Properties& card = gpu::properties(execution.device.gpu);
   ExpertTestbed testbed(random_experts(execution.device, spec));
   const ExpertShape& shape = testbed.shape();
+  if (testbed.dequantizes()) refuse_mixed();
 
   const auto prepare = [&](const Tuned& candidate) {
-    return checked(testbed, testbed.record(execution.options, std::get<Plan>(candidate)),
-                   shape.chain);
+    return checked(testbed, testbed.record(execution.options, std::get<Plan>(candidate)));
   };
   Candidates candidates{candidate_plans(shape, card.sms), false, shape.chain.layer_count,
                         gpu::own_kernel(card, execution.options.kernel)};
@@ -161,10 +177,13 @@ TuneReport tune(const ExpertSpec& spec, const Execution& execution, double budge
 
 TuneReport tune(const MoeArguments& arguments, const Execution& execution, double budget_s) {
   const Experts experts = make_experts(arguments);
-  refuse_quantized(experts.chain);
   refuse_unless_tunable(shape_of(experts), execution, budget_s);
   const bool biased = arguments.gate_up_bias || arguments.down_bias;
-  return tune(ExpertSpec{arguments.dtype, planned_shape(experts), biased}, execution, budget_s);
+  const ExpertShape shape = planned_shape(experts);
+  const bool has_scales = arguments.gate_up_scales || arguments.down_scales;
+  if (has_scales && shape.chain.precision() == Precision::k16Bit) refuse_mixed();
+  return tune(ExpertSpec{arguments.dtype, shape, biased, quantization_of(experts.chain)}, execution,
+              budget_s);
 }
 
 TuneReport tune(const MlpArguments& arguments, const Execution& execution, double budget_s) {

@@ -43,9 +43,12 @@ json key_of(const CacheEntry& entry) {
   }
   json problem = {
       {"dtype", name(entry.dtype)}, {"tokens", entry.shape.chain.tokens}, {"layers", layers}};
-  // A library that predates these two computes another name for the file, and so skips it.
+  // A library that predates these fields computes another name for the file, and so skips it.
   if (entry.shape.experts > 0) {
     problem.update({{"experts", entry.shape.experts}, {"top_k", entry.shape.top_k}});
+  }
+  if (const Precision precision = entry.shape.chain.precision(); precision != Precision::k16Bit) {
+    problem["precision"] = precision == Precision::kFp8 ? "fp8" : "mxfp8";
   }
   json key = {{"gpu",
                {{"name", entry.gpu.name},
@@ -78,7 +81,10 @@ ChainShape read_shape(const json& problem) {
         .activation = parse_activation(layer.at("activation").get<std::string>()),
         .scattered_gate = layer.value("scattered_gate", false)};
   }
-  return shape;
+  if (!problem.contains("precision")) return shape;
+  const json& precision = problem.at("precision");
+  expect(precision == "fp8" || precision == "mxfp8");
+  return with_precision(shape, precision == "fp8" ? Precision::kFp8 : Precision::kMxfp8);
 }
 
 ExpertShape read_problem(const json& problem) {
@@ -104,7 +110,7 @@ Tuned read_winner(const json& root, const ChainShape& shape) {
     return plan;
   }
   const json& candidates = root.at("cublaslt");
-  expect(candidates.size() == shape.layers().size());
+  expect(candidates.size() == shape.layers().size() && shape.precision() == Precision::k16Bit);
   gpu::CublasLtChoice choice{};
   for (int i = 0; i < shape.layer_count; ++i) {
     choice[i] = integer(candidates.at(i), 0, gpu::kCublasLtCandidates - 1);

@@ -1,5 +1,7 @@
 """Tuning from Python. A winner lasts for the process, so each test has a shape of its own."""
 
+import json
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from blocks import (
     random_chain,
     random_mlp,
 )
+from fp8_blocks import PRECISIONS, Reference, fp8_mlp, fp8_moe, quantized
 from graphs import capture
 from tilepipe import _testing
 
@@ -48,6 +51,33 @@ def test_the_kernel_option_limits_the_search_of_a_chain(gpu_backend):
     route = _testing.route(**block, options=gpu_backend.options)
     assert (route.backend, route.tuned) == (kernel, report.backend == kernel)
     assert_right(block, options=gpu_backend.options)
+
+
+@pytest.mark.parametrize("recipe", PRECISIONS)
+def test_a_quantised_winner_serves_only_its_precision(hopper, recipe):
+    wide = random_mlp(hopper, 43 + PRECISIONS.index(recipe), 832, 1664, extras=EXTRAS)
+    blocks = {each: quantized(wide, each) for each in PRECISIONS} | {"bf16": wide}
+    report = tilepipe.tune(**blocks[recipe], budget_s=BUDGET_S)
+    assert (report.backend, report.cublaslt_us, report.rejected) == ("hopper", None, [])
+    assert report.candidates > 1
+    assert [name for name, block in blocks.items() if _testing.route(**block).tuned] == [recipe]
+    Reference(blocks[recipe]).assert_matches(tilepipe.mlp(**blocks[recipe]))
+
+
+@pytest.mark.parametrize("recipe", PRECISIONS)
+def test_quantised_experts_can_be_tuned(hopper, recipe):
+    block = fp8_moe(hopper, recipe, 47, 256, 384)
+    report = tilepipe.tune_moe(**block, budget_s=BUDGET_S)
+    assert report.rejected == []
+    assert json.loads(report.cache_file.read_text())["problem"]["precision"] in recipe
+    Reference(block).assert_matches(tilepipe.moe(**block))
+
+
+def test_only_one_launch_on_quantised_weights_can_be_tuned(device):
+    with pytest.raises(ValueError, match="differ in precision"):
+        tilepipe.tune(**quantized(random_mlp(device, 4), "fp8_row", names=["down"]))
+    with pytest.raises(ValueError, match="this route dequantises them"):
+        tilepipe.tune(**fp8_mlp(device, "mxfp8", 4), options=tilepipe.Options(kernel="cublaslt"))
 
 
 def test_tuning_is_refused_in_a_capture(gpu_backend):

@@ -12,6 +12,8 @@
 #include <iterator>
 #include <thread>
 
+#include "plan/planner.hpp"
+
 namespace tilepipe {
 namespace {
 
@@ -151,6 +153,27 @@ TEST_F(Cache, OnAnotherGpuAnEntryNeedNotNameItsKernelButMayNotNameHoppers) {
   };
   EXPECT_EQ(find_with(""), cublaslt);
   EXPECT_FALSE(find_with(R"("kernel": "hopper",)"));
+}
+
+TEST_F(Cache, EachPrecisionHasEntriesOfItsOwn) {
+  const std::array precisions{Precision::k16Bit, Precision::kFp8, Precision::kMxfp8};
+  const auto shape = [](Precision precision) { return with_precision(llama(16), precision); };
+  const auto plan = [&](Precision precision) {
+    return Tuned(choose_plan(shape(precision), machine_for(h100().name, h100().sms), true));
+  };
+  for (const Precision saved : precisions) {
+    const fs::path own = folder() / std::to_string(static_cast<int>(saved));
+    TuningCache(own).save(h100(), kBf16, shape(saved), plan(saved));
+    for (const Precision asked : precisions) {
+      EXPECT_EQ(TuningCache(own).find(h100(), kBf16, shape(asked)),
+                asked == saved ? std::optional(plan(saved)) : std::nullopt);
+    }
+  }
+  EXPECT_FALSE(TuningCache(CACHE_V1).find(h100(), kBf16, shape(Precision::kFp8)));
+
+  // cuBLASLt would read the bytes as 16-bit values.
+  TuningCache(folder()).save(h100(), kBf16, shape(Precision::kFp8), gpu::CublasLtChoice{});
+  EXPECT_FALSE(TuningCache(folder()).find(h100(), kBf16, shape(Precision::kFp8)));
 }
 
 TEST_F(Cache, ReadsFormatVersionOne) {

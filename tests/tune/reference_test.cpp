@@ -87,5 +87,49 @@ INSTANTIATE_TEST_SUITE_P(, CheckedRun,
                                          Activation::kGeluTanh, Activation::kSilu),
                          [](const auto& test) { return std::string(name(test.param)); });
 
+/// These run on the GPU where there is one.
+class QuantizedRun : public testing::TestWithParam<Recipe> {};
+
+TEST_P(QuantizedRun, PassesOnEitherRouteButNotWithWrongScales) {
+  const Device device = default_device();
+  const BlockSpec spec{.shape = mlp_shape(40, 272, 400, Activation::kSilu, true)};
+  RandomBlock block(device, quantized(spec, Quantization{GetParam()}));
+  const Timer timer(device);
+  Testbed testbed(block, timer, 40);
+  EXPECT_LT(testbed.error_limit(), 2.5e-2);
+  EXPECT_LT(testbed.error_of(testbed.record({})), testbed.error_limit());
+  EXPECT_LT(testbed.error_of(testbed.record({.kernel = Kernel::kCublasLt})), 8e-3);
+
+  // The gate's scales are of the right shape and size for up.
+  Chain wrong = testbed.chain();
+  wrong.layers().front().scales = wrong.layers().front().gate_scales;
+  EXPECT_GT(SpotCheck(device, wrong).error(), SpotCheck(device, wrong).limit());
+}
+
+INSTANTIATE_TEST_SUITE_P(, QuantizedRun,
+                         testing::Values(Recipe::kFp8Tensor, Recipe::kFp8Row, Recipe::kFp8Block,
+                                         Recipe::kMxfp8),
+                         [](const auto& test) { return std::string(name(test.param)); });
+
+TEST(SpotCheck, AllowsForALargeActivationThatLiesOnATie) {
+  // The first layer passes on 448 and `second`; E4M3 has 384 and 416, with their tie at 400.
+  const auto limit_with = [](float second) {
+    const auto x = bf16({448});
+    const std::vector<std::uint8_t> ones{0x38, 0x38};
+    const std::vector<float> scales{1, second / 448};
+    const Layer first{.weight = {ones.data(), 2, 1},
+                      .scales = WeightScales{{Recipe::kFp8Row, Fp8Format::kE4M3, scales.data()}}};
+    const Layer last{.weight = {ones.data(), 1, 2}, .scales = first.scales};
+    const Chain chain{.operation = "test",
+                      .x = {x.data(), 1, 1},
+                      .layer_storage = {first, last},
+                      .layer_count = 2,
+                      .out = {nullptr, 1, 1}};
+    return SpotCheck(Device::cpu(), chain).limit();
+  };
+  EXPECT_DOUBLE_EQ(limit_with(390), 2e-2);
+  EXPECT_NEAR(limit_with(400), 8e-3 + 32.0 / (448 + 384), 1e-6);
+}
+
 }  // namespace
 }  // namespace tilepipe
