@@ -20,6 +20,7 @@ add_executable(
   scheduler_race.cpp
   selftest.cpp
   selftest_portable.cpp
+  selftest_quantized.cpp
   selftest_rig.cpp
   selftest_strategies.cpp
   simulate.cpp
@@ -32,6 +33,7 @@ add_executable(
   traced_devices.cpp
   trial.cpp
   tune.cpp
+  weight_format.cpp
 )
 target_link_libraries(tilepipe_cli PRIVATE tilepipe_internal CLI11::CLI11)
 if(TILEPIPE_HAS_CUDA)

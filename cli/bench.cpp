@@ -19,6 +19,7 @@
 #include "report.hpp"
 #include "table.hpp"
 #include "tilepipe/errors.hpp"
+#include "trial.hpp"
 #include "tune/timing.hpp"
 #include "verbs.hpp"
 
@@ -45,8 +46,10 @@ constexpr std::array<TokenRange, 3> kTokenRanges{{
     {"over 1024", 1025, std::numeric_limits<std::int64_t>::max()},
 }};
 
-/// Geometric means over the cells in one range of token counts. Above 1, a speed-up favours us.
+/// Geometric means over the cells of one precision in one range of token counts. Above 1, a
+/// speed-up favours us.
 struct Summary {
+  WeightFormat weights;
   TokenRange range;
   int cells = 0;
   double speedup_over_unpipelined = 0;
@@ -59,22 +62,21 @@ struct Summary {
 void shrink_defaults_for_cpu(const CLI::App& verb, Problem& problem) {
   if (verb.count("--tokens") == 0) problem.tokens = {1, 16, 128};
   if (verb.count("--model") + verb.count("--hidden") > 0) return;
-  problem.models.clear();
-  for (const char* name : {"gpt2", "smollm2-135m"}) {
-    problem.models.push_back({name, find_preset(name)->block});
-  }
+  const auto preset = [](const char* name) { return Model{name, find_preset(name)->block}; };
+  problem.set_models({preset("gpt2"), preset("smollm2-135m")});
 }
 
 double speedup(const Cell& cell, const Measurement& rival) {
   return rival.latency_us / cell.tilepipe.latency_us;
 }
 
-std::vector<Summary> summarise(const std::vector<Cell>& cells) {
-  std::vector<Summary> summaries;
+void summarise(const std::vector<Cell>& cells, const WeightFormat& weights,
+               std::vector<Summary>& summaries) {
   for (const TokenRange& range : kTokenRanges) {
     std::vector<Cell> inside;
     std::ranges::copy_if(cells, std::back_inserter(inside), [&](const Cell& cell) {
-      return range.fewest <= cell.tokens && cell.tokens <= range.most;
+      return cell.model.weights == weights && range.fewest <= cell.tokens &&
+             cell.tokens <= range.most;
     });
     if (inside.empty()) continue;
     const auto mean = [&inside](auto ratio) {
@@ -82,7 +84,7 @@ std::vector<Summary> summarise(const std::vector<Cell>& cells) {
       for (const Cell& cell : inside) log_sum += std::log(ratio(cell));
       return std::exp(log_sum / static_cast<double>(inside.size()));
     };
-    Summary summary{range, static_cast<int>(inside.size()),
+    Summary summary{weights, range, static_cast<int>(inside.size()),
                     mean([](const Cell& cell) { return speedup(cell, cell.unpipelined); })};
     if (inside.front().cublaslt) {
       const auto over_cublaslt = [](const Cell& cell) { return speedup(cell, *cell.cublaslt); };
@@ -93,32 +95,40 @@ std::vector<Summary> summarise(const std::vector<Cell>& cells) {
     }
     summaries.push_back(summary);
   }
+}
+
+std::vector<Summary> summarise(const std::vector<Cell>& cells) {
+  std::vector<Summary> summaries;
+  for (const Cell& cell : cells) {
+    if (std::ranges::count(summaries, cell.model.weights, &Summary::weights) == 0)
+      summarise(cells, cell.model.weights, summaries);
+  }
   return summaries;
 }
 
 void print_cells(const std::vector<Cell>& cells) {
-  Table table({"model", "tokens", "cuBLASLt us", "unpipelined us", "tilepipe us", "floor us",
-               "vs cuBLASLt", "error", "route", "plan"});
+  Table table({"model", "weights", "tokens", "cuBLASLt us", "unpipelined us", "tilepipe us",
+               "floor us", "vs cuBLASLt", "error", "route", "plan"});
   for (const Cell& cell : cells) {
     const Measurement& ours = cell.tilepipe;
-    table.add_row({cell.model.name, std::to_string(cell.tokens),
+    table.add_row({cell.model.name, precision_name(cell.model.weights), std::to_string(cell.tokens),
                    cell.cublaslt ? time_text(cell.cublaslt->latency_us) : "-",
                    time_text(cell.unpipelined.latency_us), time_text(ours.latency_us),
                    time_text(cell.floor_us),
                    cell.cublaslt ? ratio_text(speedup(cell, *cell.cublaslt)) : "-",
                    fmt::format("{:.1e}", ours.relative_error),
-                   ours.backend + (ours.tuned ? ", tuned" : ""), ours.choice});
+                   describe_backend(ours.backend, ours.tuned, ours.dequantizes), ours.choice});
   }
   table.print();
 }
 
 void print_summaries(const std::vector<Summary>& summaries) {
   fmt::print("\nGeometric means. A speed-up above 1 favours tilepipe.\n");
-  Table table(
-      {"tokens", "cells", "vs cuBLASLt", "worst cell", "vs unpipelined", "times the floor"});
+  Table table({"weights", "tokens", "cells", "vs cuBLASLt", "worst cell", "vs unpipelined",
+               "times the floor"});
   for (const Summary& summary : summaries) {
-    table.add_row({std::string(summary.range.name), std::to_string(summary.cells),
-                   ratio_text(summary.speedup_over_cublaslt),
+    table.add_row({precision_name(summary.weights), std::string(summary.range.name),
+                   std::to_string(summary.cells), ratio_text(summary.speedup_over_cublaslt),
                    ratio_text(summary.worst_over_cublaslt),
                    ratio_text(summary.speedup_over_unpipelined), ratio_text(summary.times_floor)});
   }
@@ -128,7 +138,9 @@ void print_summaries(const std::vector<Summary>& summaries) {
 Json json_of(const Measurement& measurement) {
   return {{"latency_us", measurement.latency_us},
           {"relative_error", measurement.relative_error},
+          {"error_limit", measurement.error_limit},
           {"backend", measurement.backend},
+          {"dequantizes", measurement.dequantizes},
           {"tuned", measurement.tuned},
           {"choice", measurement.choice},
           {"plan", measurement.plan ? Json(nlohmann::json(*measurement.plan)) : Json()}};
@@ -145,7 +157,8 @@ Json json_of(const Cell& cell) {
 }
 
 Json json_of(const Summary& summary) {
-  return {{"tokens", summary.range.name},
+  return {{"precision", precision_name(summary.weights)},
+          {"tokens", summary.range.name},
           {"cells", summary.cells},
           {"speedup_over_cublaslt", or_null(summary.speedup_over_cublaslt)},
           {"worst_over_cublaslt", or_null(summary.worst_over_cublaslt)},
@@ -174,9 +187,10 @@ std::vector<std::string> find_wrong_results(const std::vector<Cell>& cells) {
   std::vector<std::string> wrong;
   for (const Cell& cell : cells) {
     const auto check = [&](std::string_view column, const Measurement& measurement) {
-      if (measurement.relative_error < cell.error_limit) return;
-      wrong.push_back(fmt::format("{} on {} at {} tokens has a relative error of {:.1e}", column,
-                                  cell.model.name, cell.tokens, measurement.relative_error));
+      if (measurement.relative_error < measurement.error_limit) return;
+      wrong.push_back(fmt::format("{} on {} has a relative error of {:.1e}", column,
+                                  describe_cell(cell.model, cell.tokens),
+                                  measurement.relative_error));
     };
     if (cell.cublaslt) check("cuBLASLt", *cell.cublaslt);
     check("unpipelined", cell.unpipelined);
@@ -201,10 +215,16 @@ void bench(const CLI::App& verb, BenchFlags& flags) {
   for (const Model& model : problem.models) require_dense(model, "a table with dense models");
   flags.report.open();
   const Json machine = floor_basis(problem.device);
-  fmt::print("{} on {}\n{}\n\n", name(problem.dtype), describe_device(problem),
+  fmt::print("{} on {}\n{}\n", name(problem.dtype), describe_device(problem),
              machine.is_null()
                  ? "This times the CPU back end, which is built for correctness."
                  : "The floor is that of the " + machine["name"].get<std::string>() + ".");
+  const auto is_quantized = [](const Model& model) {
+    return model.weights.quantization.has_value();
+  };
+  if (!machine.is_null() && std::ranges::any_of(problem.models, is_quantized))
+    fmt::print("cuBLASLt has {} weights in every row.\n", name(problem.dtype));
+  fmt::print("\n");
   std::fflush(stdout);
 
   const std::vector<Cell> cells = measure_suite(problem, flags.rounds);
@@ -237,7 +257,7 @@ void add_bench(CLI::App& app) {
       ->check(integer_from(1, 1000))
       ->capture_default_str();
   verb->add_flag("--grouped", flags->grouped, "Compare the schedulers on uneven grouped GEMMs")
-      ->excludes("--model", "--hidden", "--tokens", "--devices", "--partitions");
+      ->excludes("--model", "--hidden", "--tokens", "--precision", "--devices", "--partitions");
   flags->report.add_to(*verb);
   verb->callback([verb, flags] { bench(*verb, *flags); });
 }

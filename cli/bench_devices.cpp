@@ -18,7 +18,7 @@ namespace {
 constexpr std::array kBaselines{Strategy::kMicroBatch, Strategy::kTensor};
 
 Table race_table(const DeviceSet& devices) {
-  std::vector<std::string> headings{"model", "tokens", "one GPU"};
+  std::vector<std::string> headings{"model", "weights", "tokens", "one GPU"};
   for (const Strategy strategy : strategies_for(devices.size())) {
     headings.emplace_back(name(strategy));
     if (strategy == Strategy::kMicroBatch) headings.emplace_back("chunks");
@@ -29,7 +29,8 @@ Table race_table(const DeviceSet& devices) {
 }
 
 std::vector<std::string> race_row(const Race& race) {
-  std::vector<std::string> row{race.model.name, std::to_string(race.tokens),
+  std::vector<std::string> row{race.model.name, precision_name(race.model.weights),
+                               std::to_string(race.tokens),
                                race.one_device ? time_text(race.one_device->latency_us) : "-"};
   double worst_error = 0;
   for (const StrategyMeasurement& each : race.strategies) {
@@ -92,14 +93,16 @@ Json race_json(const Race& race, int layers) {
 std::vector<std::string> find_wrong_races(const std::vector<Race>& races) {
   std::vector<std::string> wrong;
   for (const Race& race : races) {
-    const auto judge = [&](std::string_view column, double error) {
-      if (error < race.error_limit) return;
-      wrong.push_back(
-          fmt::format("{} on {} at {} tokens and {} devices has a relative error of {:.1e}", column,
-                      race.model.name, race.tokens, race.devices->size(), error));
+    const auto judge = [&](std::string_view column, double error, double limit) {
+      if (error < limit) return;
+      wrong.push_back(fmt::format("{} on {} and {} devices has a relative error of {:.1e}", column,
+                                  describe_cell(race.model, race.tokens), race.devices->size(),
+                                  error));
     };
-    if (race.one_device) judge("cuBLASLt", race.one_device->relative_error);
-    for (const auto& each : race.strategies) judge(name(each.strategy), each.relative_error);
+    if (race.one_device)
+      judge("cuBLASLt", race.one_device->relative_error, race.one_device->error_limit);
+    for (const auto& each : race.strategies)
+      judge(name(each.strategy), each.relative_error, race.error_limit);
   }
   return wrong;
 }
@@ -109,7 +112,9 @@ std::vector<std::string> find_wrong_races(const std::vector<Race>& races) {
 void bench_devices(const ParallelProblem& problem, int rounds, JsonReport& report) {
   report.open();
   for (const Model& model : problem.models) {
-    fmt::print("{}: {}, {}\n", model.name, problem.describe_block(model), name(problem.dtype));
+    fmt::print(
+        "{}: {}, {}{}\n", model.name, problem.describe_block(model), name(problem.dtype),
+        model.weights.quantization ? " with " + precision_name(model.weights) + " weights" : "");
   }
   if (const std::string text = caveat(problem.device_sets.front()); !text.empty()) {
     fmt::print("{}\n", text);
@@ -119,6 +124,10 @@ void bench_devices(const ParallelProblem& problem, int rounds, JsonReport& repor
   const std::vector<Race> races = run_races(problem, rounds);
   for (const DeviceSet& devices : problem.device_sets) print_races(devices, races);
   fmt::print("\nLatencies are in us. A cut is the share of a baseline's that pipeline saves.\n");
+  if (std::ranges::any_of(races, [](const Race& race) {
+        return race.one_device && race.model.weights.quantization;
+      }))
+    fmt::print("The one GPU has {} weights in every row.\n", name(problem.dtype));
 
   Json comparisons = Json::array();
   for (const Race& race : races) comparisons.push_back(race_json(race, problem.layers));

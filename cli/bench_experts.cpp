@@ -15,6 +15,7 @@
 #include "scheduler_race.hpp"
 #include "table.hpp"
 #include "tilepipe/errors.hpp"
+#include "trial.hpp"
 
 namespace tilepipe::cli {
 namespace {
@@ -60,8 +61,9 @@ std::optional<double> expert_floor_us(Device device, const ExpertShape& shape, i
   ChainShape only_weights = shape.chain;
   only_weights.tokens = 0;
   const double bytes = fewest_bytes(shape.chain) + (used_experts - 1) * fewest_bytes(only_weights);
-  return std::max(bytes / (machine.dram_gb_per_s * 1e3),
-                  shape.top_k * flops(shape.chain) / (machine.peak_tflops * 1e6));
+  return std::max(
+      bytes / (machine.dram_gb_per_s * 1e3),
+      shape.top_k * flops(shape.chain) / (peak_tflops(machine, shape.chain.precision()) * 1e6));
 }
 
 /// Without a seed, all are alike.
@@ -98,32 +100,32 @@ Json summarise_races(std::string_view workload, std::span<const SchedulerRace> r
 
 void bench_experts(const Problem& problem, int rounds, JsonReport& report) {
   start_racing(problem, report);
-  Table times({"model", "tokens", "experts used", "tilepipe us", "TFLOP/s", "floor us", "error",
-               "route", "plan"});
-  Table races(joined({"model", "tokens"}, SchedulerRace::headings()));
+  Table times({"model", "weights", "tokens", "experts used", "tilepipe us", "TFLOP/s", "floor us",
+               "error", "route", "plan"});
+  Table races(joined({"model", "weights", "tokens"}, SchedulerRace::headings()));
   Json cells = Json::array();
   Texts wrong;
   Progress progress(problem.models.size() * problem.tokens.size());
   for (const Model& model : problem.models) {
     for (const std::int64_t tokens : problem.tokens) {
-      const std::string what = fmt::format("{} at {} tokens", model.name, tokens);
+      const std::string what = describe_cell(model, tokens);
       progress.step(what);
-      ExpertTestbed testbed(
-          random_experts(problem.device, expert_spec_of(model, problem.dtype, tokens)));
+      const ExpertSpec spec = expert_spec_of(model, problem.dtype, tokens);
+      ExpertTestbed testbed(random_experts(problem.device, spec), problem.options);
       const SchedulerRace race = race_schedulers(testbed, problem, rounds);
-      const ExpertShape& shape = testbed.shape();
-      race.find_wrong(what, error_limit(shape.chain), wrong);
+      const ExpertShape& shape = spec.shape;
+      race.find_wrong(what, testbed.error_limit(), wrong);
 
       const std::vector<std::int32_t>& ids = testbed.routing().ids;
       const auto used = static_cast<int>(std::set(ids.begin(), ids.end()).size());
       const SchedulerLane& ours = race.lane(problem.options.scheduler);
       const double tflops = shape.top_k * flops(shape.chain) / ours.latency_us / 1e6;
       const std::optional<double> floor = expert_floor_us(problem.device, shape, used);
-      const Texts names{model.name, std::to_string(tokens)};
+      const Texts names{model.name, precision_name(model.weights), std::to_string(tokens)};
       times.add_row(joined(
           names, {std::to_string(used), time_text(ours.latency_us), fmt::format("{:.1f}", tflops),
                   time_text(floor), fmt::format("{:.1e}", ours.relative_error),
-                  fmt::format("{}{}", race.route.backend, race.route.tuned ? ", tuned" : ""),
+                  describe_backend(race.route.backend, race.route.tuned, testbed.dequantizes()),
                   describe(*race.route.plan)}));
       races.add_row(joined(names, race.cells()));
       Json cell = to_json(model);
@@ -131,6 +133,8 @@ void bench_experts(const Problem& problem, int rounds, JsonReport& report) {
                    {"used_experts", used},
                    {"latency_us", ours.latency_us},
                    {"tflops", tflops},
+                   {"error_limit", testbed.error_limit()},
+                   {"dequantizes", testbed.dequantizes()},
                    {"floor_us", or_null(floor)}});
       cell.update(to_json(race));
       cells.push_back(cell);

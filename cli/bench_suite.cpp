@@ -1,12 +1,11 @@
 #include "bench_suite.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <limits>
 #include <utility>
 
 #include "api/dispatch.hpp"
+#include "api/mixed_chain.hpp"
 #include "plan/machine.hpp"
 #include "progress.hpp"
 #include "tilepipe/errors.hpp"
@@ -17,9 +16,11 @@ namespace {
 /// The measurements of one cell, while their times are still to come.
 struct Lineup {
   std::vector<Measurement*> measurements;
+  std::vector<Testbed*> testbeds;
   std::vector<Recording> recordings;
 
-  void add(Measurement& measurement, Recording recording) {
+  void add(Measurement& measurement, Testbed& testbed, Recording recording) {
+    testbeds.push_back(&testbed);
     measurements.push_back(&measurement);
     recordings.push_back(std::move(recording));
   }
@@ -30,32 +31,35 @@ Measurement describe_route(const Chain& chain, const Execution& execution) {
   return {.backend = std::string(route.backend),
           .choice = route.plan ? describe(*route.plan) : "",
           .plan = route.plan,
-          .tuned = route.tuned};
+          .tuned = route.tuned,
+          .dequantizes = dequantizes(chain, execution)};
 }
 
-Cell measure_cell(const Problem& problem, const Model& model, Testbed& testbed, int rounds) {
+Cell measure_cell(const Problem& problem, const Model& model, Testbed& testbed, Testbed& baseline,
+                  int rounds) {
   const ChainShape shape = shape_of(testbed.chain());
-  Cell cell{.model = model, .tokens = shape.tokens, .error_limit = error_limit(shape)};
+  Cell cell{.model = model, .tokens = shape.tokens};
   Lineup lineup;
   if (!problem.device.is_cpu()) {
     const gpu::Properties& card = gpu::properties(problem.device.gpu);
     cell.floor_us = floor_us(machine_for(card.name, card.sms), shape);
-    const Contender best = best_of_cublaslt(testbed, problem.options);
+    const Contender best = best_of_cublaslt(baseline, problem.options);
     cell.cublaslt = {std::string(backend_of(best.tuned)), describe(best.tuned, shape.layer_count)};
-    lineup.add(*cell.cublaslt, best.recording);
+    lineup.add(*cell.cublaslt, baseline, best.recording);
   }
   Options unpipelined = problem.options;
   unpipelined.pipelined = false;
   for (const auto& [measurement, options] :
        {std::pair(&cell.unpipelined, unpipelined), std::pair(&cell.tilepipe, problem.options)}) {
     *measurement = describe_route(testbed.chain(), {.device = problem.device, .options = options});
-    lineup.add(*measurement, testbed.record(options));
+    lineup.add(*measurement, testbed, testbed.record(options));
   }
 
   const std::vector<double> times_us = compare(lineup.recordings, {.rounds = rounds});
   for (std::size_t i = 0; i < times_us.size(); ++i) {
     lineup.measurements[i]->latency_us = times_us[i];
-    lineup.measurements[i]->relative_error = testbed.error_of(lineup.recordings[i]);
+    lineup.measurements[i]->relative_error = lineup.testbeds[i]->error_of(lineup.recordings[i]);
+    lineup.measurements[i]->error_limit = lineup.testbeds[i]->error_limit();
   }
   return cell;
 }
@@ -64,10 +68,16 @@ Cell measure_cell(const Problem& problem, const Model& model, Testbed& testbed, 
 
 BlockSpec spec_of(const Model& model, DType dtype, std::int64_t tokens) {
   const checkpoint::BlockShape& block = model.block;
-  return {
+  const BlockSpec spec{
       .dtype = dtype,
       .shape = mlp_shape(tokens, block.hidden, block.intermediate, block.activation, block.gated),
       .biased = block.bias};
+  return quantized(spec, model.weights.quantization);
+}
+
+std::optional<RandomBlock> baseline_block(Device device, const BlockSpec& spec) {
+  if (!spec.quantization || device.is_cpu()) return std::nullopt;
+  return RandomBlock(device, quantized(spec, std::nullopt));
 }
 
 Contender best_of_cublaslt(Testbed& testbed, const Options& options) {
@@ -86,11 +96,15 @@ std::vector<Cell> measure_suite(const Problem& problem, int rounds) {
   Progress progress(problem.models.size() * problem.tokens.size());
   std::vector<Cell> cells;
   for (const Model& model : problem.models) {
-    RandomBlock block(problem.device, spec_of(model, problem.dtype, most_tokens));
+    const BlockSpec spec = spec_of(model, problem.dtype, most_tokens);
+    RandomBlock block(problem.device, spec);
+    std::optional<RandomBlock> wide = baseline_block(problem.device, spec);
     for (const std::int64_t tokens : problem.tokens) {
-      progress.step(fmt::format("{} at {} tokens", model.name, tokens));
+      progress.step(describe_cell(model, tokens));
       Testbed testbed(block, timer, tokens);
-      cells.push_back(measure_cell(problem, model, testbed, rounds));
+      std::optional<Testbed> baseline;
+      if (wide) baseline.emplace(*wide, timer, tokens);
+      cells.push_back(measure_cell(problem, model, testbed, wide ? *baseline : testbed, rounds));
     }
   }
   return cells;

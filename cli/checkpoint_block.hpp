@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "checkpoint/block_weights.hpp"
@@ -9,6 +10,14 @@
 #include "cuda/memory.hpp"
 
 namespace tilepipe::cli {
+
+struct DeviceWeight {
+  ConstMatrices view;
+  std::optional<ConstScales> scales;
+};
+
+/// Copies the weight to new `buffers`, and frees its memory on the host.
+DeviceWeight move_to(Device device, checkpoint::HostWeight& weight, std::vector<Buffer>& buffers);
 
 /// A checkpoint's block, its input and its output, on a device.
 class CheckpointBlock {
@@ -21,9 +30,6 @@ class CheckpointBlock {
   [[nodiscard]] checkpoint::Array output() const;
 
  private:
-  const void* upload(std::vector<std::uint16_t> values);
-
-  Device device_;
   std::vector<std::int64_t> shape_;
   Buffer out_;
   std::vector<Buffer> operands_;

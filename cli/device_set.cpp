@@ -85,7 +85,8 @@ std::string DeviceSet::name(int member) const {
 }
 
 std::string describe(const DeviceSet& devices) {
-  if (devices.kind() == DeviceSet::Kind::kCpu) return fmt::format("{} CPU threads", devices.size());
+  if (devices.kind() == DeviceSet::Kind::kCpu)
+    return devices.size() == 1 ? "the CPU" : fmt::format("{} CPU threads", devices.size());
   if (devices.kind() == DeviceSet::Kind::kPartition) {
     const gpu::Properties& card = gpu::properties(devices.device().gpu);
     return fmt::format("{} partitions of {} ({}), {} of its {} SMs each", devices.size(),

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <span>
 
+#include "checkpoint_block.hpp"
 #include "tilepipe/errors.hpp"
 #include "tune/reference.hpp"
 
@@ -14,8 +15,9 @@ namespace {
 /// The top_k of a softmax over all experts, in FP32. Of equal scores, the lower id wins.
 HostRouting apply_router(const checkpoint::ExpertWeights& weights, const ConstMatrix& x) {
   const checkpoint::BlockShape& block = weights.shape;
-  const Layer router{.weight = {weights.router.data(), block.experts, block.hidden}};
-  const std::vector<float> all_logits = reference({"router", weights.dtype, x, {router}, 1});
+  const Layer router{.weight = {weights.router.values.data(), block.experts, block.hidden}};
+  const std::vector<float> all_logits =
+      reference({"router", weights.formats.dtype, x, {router}, 1});
   if (!std::ranges::all_of(all_logits, [](float logit) { return std::isfinite(logit); })) {
     throw InvalidArgument("the router's scores for this input overflow FP32");
   }
@@ -44,7 +46,8 @@ ExpertSpec expert_spec_of(const Model& model, DType dtype, std::int64_t tokens) 
   const checkpoint::BlockShape& block = model.block;
   const ChainShape chain =
       mlp_shape(tokens, block.hidden, block.intermediate, block.activation, block.gated);
-  return {dtype, {chain, block.experts, block.top_k}, block.bias};
+  return quantized(ExpertSpec{dtype, {chain, block.experts, block.top_k}, block.bias},
+                   model.weights.quantization);
 }
 
 ExpertData checkpoint_experts(Device device, checkpoint::ExpertWeights weights,
@@ -53,17 +56,16 @@ ExpertData checkpoint_experts(Device device, checkpoint::ExpertWeights weights,
   const std::int64_t tokens = std::ssize(input.values) / block.hidden;
   ExpertData data{.device = device,
                   .routing = apply_router(weights, {input.values.data(), tokens, block.hidden})};
-  const auto upload = [&](const std::vector<std::uint16_t>& values) {
-    return data.buffers.emplace_back(uploaded(device, values)).data();
-  };
-  // Each host tensor is freed as soon as it has been copied.
-  const void* gate_up = upload(std::exchange(weights.gate_up, {}));
-  const void* down = upload(std::exchange(weights.down, {}));
-  data.arguments = {.dtype = weights.dtype,
-                    .x = {upload(input.values), tokens, block.hidden},
-                    .gate_up = {gate_up, block.experts, 2 * block.intermediate, block.hidden},
-                    .down = {down, block.experts, block.hidden, block.intermediate},
-                    .activation = block.activation};
+  const DeviceWeight gate_up = move_to(device, weights.gate_up, data.buffers);
+  const DeviceWeight down = move_to(device, weights.down, data.buffers);
+  const Buffer& x = data.buffers.emplace_back(uploaded(device, input.values));
+  data.arguments = {.dtype = weights.formats.dtype,
+                    .x = {x.data(), tokens, block.hidden},
+                    .gate_up = gate_up.view,
+                    .down = down.view,
+                    .activation = block.activation,
+                    .gate_up_scales = gate_up.scales,
+                    .down_scales = down.scales};
   return data;
 }
 

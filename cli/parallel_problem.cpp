@@ -18,8 +18,8 @@ void apply_parallel_defaults(const CLI::App& verb, Problem& problem) {
         on_cpu ? std::vector<std::int64_t>{128, 512} : std::vector<std::int64_t>{1024, 4096, 16384};
   }
   if (verb.count("--model") + verb.count("--hidden") == 0) {
-    problem.models = {on_cpu ? Model{"256x256", {256, 256, Activation::kIdentity}}
-                             : Model{"paper", find_preset("paper")->block}};
+    problem.set_models({on_cpu ? Model{"256x256", {256, 256, Activation::kIdentity}}
+                               : Model{"paper", find_preset("paper")->block}});
   }
 }
 
@@ -41,7 +41,7 @@ BlockSpec ParallelProblem::spec(const Model& model, std::int64_t token_count) co
     shapes[last - 1] = shapes[0];
   }
   result.shape.layer_count = layers;
-  return result;
+  return quantized(result, result.quantization);
 }
 
 std::string ParallelProblem::describe_block(const Model& model) const {

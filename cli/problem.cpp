@@ -75,7 +75,7 @@ void ProblemFlags::add_to(CLI::App& verb, ProblemDefaults defaults) {
     tokens->expected(1)->allow_extra_args(false);
   }
   if (defaults.runs) {
-    add_execution_flags(verb);
+    add_execution_flags(verb, defaults.lists);
   } else {
     device_ = "cpu";
   }
@@ -111,8 +111,17 @@ void ProblemFlags::add_model_flags(CLI::App& verb, bool lists) {
     option->needs(hidden);
 }
 
-void ProblemFlags::add_execution_flags(CLI::App& verb) {
-  verb.add_option("--dtype", dtype_, "bf16 or fp16")->capture_default_str();
+void ProblemFlags::add_execution_flags(CLI::App& verb, bool lists) {
+  verb.add_option("--dtype", dtype_, "bf16 or fp16")->default_str("bf16");
+  CLI::Option* precision =
+      verb.add_option("--precision", precisions_,
+                      "Of the weights: bf16, fp16, fp8_tensor, fp8_row, fp8_block or mxfp8. "
+                      "The last four may end in :e5m2");
+  if (lists) {
+    precision->delimiter(',');
+  } else {
+    precision->expected(1)->allow_extra_args(false);
+  }
   verb.add_option("--device", device_, "auto, cpu, cuda or cuda:N")->capture_default_str();
   verb.add_option("--kernel", kernel_, "auto, hopper, portable or cublaslt")->capture_default_str();
   verb.add_option("--scheduler", scheduler_, "auto, single_tile, static or dynamic")
@@ -148,11 +157,36 @@ std::vector<Model> ProblemFlags::resolve_models() const {
   return models;
 }
 
+void ProblemFlags::resolve_precisions(Problem& problem) const {
+  std::optional<DType> dtype;
+  if (dtype_) dtype = parse_dtype(*dtype_);
+  for (const std::string& text : precisions_) {
+    const WeightFormat& format = problem.precisions.emplace_back(parse_precision(text));
+    if (format.quantization) continue;
+    if (dtype.value_or(format.dtype) != format.dtype) {
+      throw InvalidArgument(fmt::format(
+          "--precision is {}, but the other tensors are {}, and a run has one 16-bit format", text,
+          name(*dtype)));
+    }
+    dtype = format.dtype;
+  }
+  problem.dtype = dtype.value_or(DType::kBFloat16);
+  for (WeightFormat& format : problem.precisions) format.dtype = problem.dtype;
+}
+
+void Problem::set_models(const std::vector<Model>& named) {
+  models.clear();
+  for (const Model& model : named) {
+    if (precisions.empty()) models.emplace_back(model).weights = {dtype};
+    for (const WeightFormat& format : precisions) models.emplace_back(model).weights = format;
+  }
+}
+
 Problem ProblemFlags::resolve() const {
   Problem problem;
-  problem.models = resolve_models();
+  resolve_precisions(problem);
+  problem.set_models(resolve_models());
   problem.tokens = tokens_;
-  problem.dtype = parse_dtype(dtype_);
   problem.options = options_;
   problem.options.scheduler = parse_scheduler(scheduler_);
   problem.options.kernel = parse_kernel(kernel_);
@@ -188,6 +222,12 @@ std::string describe(const checkpoint::BlockShape& block) {
       block.experts > 0 ? fmt::format(", top {} of {} experts", block.top_k, block.experts) : "");
 }
 
+std::string describe_cell(const Model& model, std::int64_t tokens) {
+  return fmt::format("{}{} at {} tokens", model.name,
+                     model.weights.quantization ? " in " + precision_name(model.weights) : "",
+                     tokens);
+}
+
 void require_dense(const Model& model, std::string_view what) {
   if (!model.has_experts()) return;
   throw InvalidArgument(
@@ -200,7 +240,8 @@ nlohmann::ordered_json to_json(const Model& model) {
                                  {"intermediate", model.block.intermediate},
                                  {"activation", name(model.block.activation)},
                                  {"gated", model.block.gated},
-                                 {"bias", model.block.bias}};
+                                 {"bias", model.block.bias},
+                                 {"precision", precision_name(model.weights)}};
   if (model.has_experts()) {
     json.update({{"experts", model.block.experts}, {"top_k", model.block.top_k}});
   }

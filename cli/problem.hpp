@@ -12,6 +12,7 @@
 #include "checkpoint/block_shape.hpp"
 #include "tilepipe/options.hpp"
 #include "tilepipe/types.hpp"
+#include "weight_format.hpp"
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;
@@ -23,18 +24,25 @@ struct Model {
   std::string name;  ///< The preset, the folder as it was given, or "<hidden>x<intermediate>".
   checkpoint::BlockShape block;
   std::optional<std::filesystem::path> folder = std::nullopt;
+  /// Of its random weights. A checkpoint's own may differ.
+  WeightFormat weights = {};
 
   [[nodiscard]] bool has_experts() const { return block.experts > 0; }
 };
 
 struct Problem {
-  std::vector<Model> models;         ///< Never empty.
+  std::vector<Model> models;         ///< Never empty. Each stands once for each precision.
   std::vector<std::int64_t> tokens;  ///< Never empty.
   DType dtype = DType::kBFloat16;
   Device device;
   /// Why the CPU was chosen, if --device left the choice open and there is no GPU.
   std::optional<std::string> why_cpu = std::nullopt;
   Options options;
+  /// Those that --precision named, each with `dtype`.
+  std::vector<WeightFormat> precisions = {};
+
+  /// Takes each of these in each precision.
+  void set_models(const std::vector<Model>& named);
 };
 
 /// What differs between the verbs.
@@ -42,7 +50,7 @@ struct ProblemDefaults {
   /// Presets for when no model is named. If there are none, the user must name one.
   std::vector<std::string> models = {};
   std::vector<std::int64_t> tokens = {128};
-  /// Lets --model and --tokens take several values.
+  /// Lets --model, --tokens and --precision take several values.
   bool lists = false;
   /// False leaves out the flags that say how it runs, and looks for no GPU.
   bool runs = true;
@@ -58,14 +66,16 @@ class ProblemFlags {
 
  private:
   void add_model_flags(CLI::App& verb, bool lists);
-  void add_execution_flags(CLI::App& verb);
+  void add_execution_flags(CLI::App& verb, bool lists);
   [[nodiscard]] std::vector<Model> resolve_models() const;
+  void resolve_precisions(Problem& problem) const;
 
   std::vector<std::string> models_;
   checkpoint::BlockShape block_;
   std::string activation_;
   std::vector<std::int64_t> tokens_;
-  std::string dtype_ = "bf16";
+  std::optional<std::string> dtype_;
+  std::vector<std::string> precisions_;
   std::string device_ = "auto";
   std::string scheduler_ = "auto";
   std::string kernel_ = "auto";
@@ -84,11 +94,14 @@ std::string describe_device(const Problem& problem);
 /// "768 -> 3072 -> 768, gelu_tanh, bias".
 std::string describe(const checkpoint::BlockShape& block);
 
+/// "gpt2 at 16 tokens", or "gpt2 in mxfp8 at 16 tokens".
+std::string describe_cell(const Model& model, std::int64_t tokens);
+
 /// Throws InvalidArgument, saying that `what` takes only dense blocks, if the model has experts.
 void require_dense(const Model& model, std::string_view what);
 
-/// The fields model, hidden, intermediate, activation, gated and bias; and experts and top_k, if
-/// any.
+/// The fields model, hidden, intermediate, activation, gated, bias and precision; and experts and
+/// top_k, if any.
 nlohmann::ordered_json to_json(const Model& model);
 
 }  // namespace tilepipe::cli

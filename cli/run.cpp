@@ -8,12 +8,12 @@
 #include <memory>
 #include <optional>
 #include <random>
-#include <set>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "bench_suite.hpp"
 #include "checkpoint/file_error.hpp"
 #include "checkpoint_block.hpp"
 #include "core/number_format.hpp"
@@ -44,8 +44,7 @@ struct RunFlags {
 struct Outcome {
   Trial trial;
   std::optional<Array> output = std::nullopt;
-  /// The kinds of FP8 weight that the checkpoint holds.
-  std::set<std::string> dequantized = {};
+  checkpoint::ReadFormats formats = {};
 };
 
 void refuse_checkpoint_flags(const CLI::App& verb, const Model& model) {
@@ -109,57 +108,78 @@ Array input_of(const Problem& problem, const RunFlags& flags, DType dtype) {
 }
 
 /// The reference covers a sample of the rows, and an overflow may lie in any.
-Outcome failing_unless_finite(Trial trial, Array output, std::set<std::string> dequantized) {
+Outcome failing_unless_finite(Trial trial, Array output, checkpoint::ReadFormats formats) {
   const auto is_finite = [&](std::uint16_t bits) {
     return std::isfinite(to_float(output.dtype, bits));
   };
   if (!std::ranges::all_of(output.values, is_finite)) {
     trial.error = std::numeric_limits<double>::quiet_NaN();
   }
-  return {trial, std::move(output), std::move(dequantized)};
+  return {trial, std::move(output), std::move(formats)};
 }
 
-Outcome run_checkpoint(const Problem& problem, const RunFlags& flags, std::optional<DType> dtype) {
+checkpoint::ReadRequest request_of(const CLI::App& verb, const Problem& problem) {
+  checkpoint::ReadRequest request{.quantization = problem.models.front().weights.quantization};
+  request.dequantizes = !problem.precisions.empty() && !request.quantization;
+  if (verb.count("--dtype") > 0 || request.dequantizes) request.dtype = problem.dtype;
+  return request;
+}
+
+Outcome run_checkpoint(const Problem& problem, const RunFlags& flags,
+                       const checkpoint::ReadRequest& request) {
   const Model& model = problem.models.front();
   Progress progress(1 + kTrialSteps);
   progress.step(fmt::format("reading layer {}", flags.layer));
   if (model.has_experts()) {
-    auto weights = checkpoint::read_expert_weights(*model.folder, flags.layer, dtype);
-    const auto dequantized = weights.dequantized;
-    Array values = input_of(problem, flags, weights.dtype);
+    auto weights = checkpoint::read_expert_weights(*model.folder, flags.layer, request);
+    const checkpoint::ReadFormats formats = weights.formats;
+    Array values = input_of(problem, flags, formats.dtype);
     progress.step("routing, and computing the FP32 reference");
-    ExpertTestbed testbed(checkpoint_experts(problem.device, std::move(weights), values));
+    ExpertTestbed testbed(checkpoint_experts(problem.device, std::move(weights), values),
+                          problem.options);
     const Trial trial = run_trial(problem, values.dtype, testbed, progress);
     values.values = testbed.output();
-    return failing_unless_finite(trial, std::move(values), dequantized);
+    return failing_unless_finite(trial, std::move(values), formats);
   }
-  auto weights = checkpoint::read_block_weights(*model.folder, flags.layer, dtype);
-  const auto dequantized = weights.dequantized;
-  Array input = input_of(problem, flags, weights.dtype);
+  auto weights = checkpoint::read_block_weights(*model.folder, flags.layer, request);
+  const checkpoint::ReadFormats formats = weights.formats;
+  Array input = input_of(problem, flags, formats.dtype);
   const CheckpointBlock block(problem.device, std::move(weights), std::move(input));
   const Trial trial = run_trial(problem, {&block.chain(), 1}, progress);
-  return failing_unless_finite(trial, block.output(), dequantized);
+  return failing_unless_finite(trial, block.output(), formats);
 }
 
 Outcome run_random(const Problem& problem) {
   Progress progress(1 + kTrialSteps);
   progress.step("making random data");
-  const checkpoint::BlockShape& shape = problem.models.front().block;
+  const Model& model = problem.models.front();
   const std::int64_t tokens = problem.tokens.front();
-  if (const Model& model = problem.models.front(); model.has_experts()) {
+  const checkpoint::ReadFormats formats{problem.dtype, {model.weights.quantization}};
+  if (model.has_experts()) {
     ExpertData data = random_experts(problem.device, expert_spec_of(model, problem.dtype, tokens));
     progress.step("computing the FP32 reference");
-    ExpertTestbed testbed(std::move(data));
-    return {run_trial(problem, problem.dtype, testbed, progress)};
+    ExpertTestbed testbed(std::move(data), problem.options);
+    return {run_trial(problem, problem.dtype, testbed, progress), std::nullopt, formats};
   }
-  RandomBlock block(problem.device, {.dtype = problem.dtype,
-                                     .shape = mlp_shape(tokens, shape.hidden, shape.intermediate,
-                                                        shape.activation, shape.gated),
-                                     .biased = shape.bias});
+  RandomBlock block(problem.device, spec_of(model, problem.dtype, tokens));
   block.poison_output();
   std::vector<Chain> chains(block.weight_sets(tokens));
   for (int set = 0; set < std::ssize(chains); ++set) chains[set] = block.chain(set, tokens);
-  return {run_trial(problem, chains, progress)};
+  return {run_trial(problem, chains, progress), std::nullopt, formats};
+}
+
+std::vector<std::string> precision_names(const checkpoint::ReadFormats& formats) {
+  std::vector<std::string> names;
+  names.reserve(formats.kinds.size());
+  for (const auto& kind : formats.kinds) names.push_back(precision_name({formats.dtype, kind}));
+  return names;
+}
+
+std::string describe_weights(const checkpoint::ReadFormats& formats) {
+  const std::string used = fmt::format("{}", fmt::join(precision_names(formats), " and "));
+  if (formats.dequantized.empty()) return used;
+  return fmt::format("{}; read as {}, dequantised to {}", used,
+                     fmt::join(formats.dequantized, " and "), name(formats.dtype));
 }
 
 void print_summary(const Problem& problem, const RunFlags& flags, const Outcome& outcome) {
@@ -169,16 +189,12 @@ void print_summary(const Problem& problem, const RunFlags& flags, const Outcome&
   table.add_row({"model", model.folder ? fmt::format("{}, layer {}", model.name, flags.layer)
                                        : model.name + ", random weights"});
   table.add_row({"block", describe(model.block)});
-  if (!outcome.dequantized.empty()) {
-    table.add_row(
-        {"weights", fmt::format("{}, dequantised to {}: there is no FP8 GEMM yet",
-                                fmt::join(outcome.dequantized, " and "), name(trial.dtype))});
-  }
+  table.add_row({"weights", describe_weights(outcome.formats)});
   table.add_row({"input", fmt::format("{}, {} x {}, {}", flags.input.value_or("random"),
                                       trial.tokens, model.block.hidden, name(trial.dtype))});
   table.add_row({"device", describe_device(problem)});
   table.add_row(
-      {"back end", fmt::format("{}{}", trial.route.backend, trial.route.tuned ? ", tuned" : "")});
+      {"back end", describe_backend(trial.route.backend, trial.route.tuned, trial.dequantizes)});
   if (trial.route.plan) table.add_row({"plan", describe(*trial.route.plan)});
   table.add_row({"error", describe_error(trial)});
   table.add_row({"latency", fmt::format("{:.1f} us", trial.latency_us)});
@@ -190,7 +206,10 @@ nlohmann::ordered_json report_fields(const Model& model, std::int64_t layer,
                                      const Outcome& outcome) {
   Json fields = to_json(model);
   fields["layer"] = model.folder ? Json(layer) : Json();
-  fields["dequantized"] = outcome.dequantized;
+  const std::vector<std::string> precisions = precision_names(outcome.formats);
+  fields["precision"] = precisions.size() == 1 ? precisions.front() : "mixed";
+  fields["precisions"] = precisions;
+  fields["dequantized"] = outcome.formats.dequantized;
   fields.update(to_json(outcome.trial));
   return fields;
 }
@@ -206,9 +225,8 @@ void run_verb(const CLI::App& verb, RunFlags& flags) {
   const auto output_file = flags.output ? std::optional(open_output(*flags.output)) : std::nullopt;
   flags.report.open();
 
-  const auto dtype = verb.count("--dtype") > 0 ? std::optional(problem.dtype) : std::nullopt;
-  const Outcome outcome =
-      model.folder ? run_checkpoint(problem, flags, dtype) : run_random(problem);
+  const Outcome outcome = model.folder ? run_checkpoint(problem, flags, request_of(verb, problem))
+                                       : run_random(problem);
   const Trial& trial = outcome.trial;
 
   if (output_file && trial.passed()) checkpoint::write_npy(*output_file, *outcome.output);

@@ -143,9 +143,11 @@ Json suite_json(const Suite& suite, const std::vector<Finding>& findings) {
 void selftest(SelftestFlags& flags) {
   validate("options", flags.options);
   std::vector<DeviceSet> device_sets = flags.devices.resolve(default_device());
+  const auto wants = [&](std::string_view suite) {
+    return flags.suite == "all" || flags.suite == suite;
+  };
   if (device_sets.empty()) {
-    device_sets.push_back(flags.suite == "portable" ? DeviceSet{{default_device()}}
-                                                    : default_devices());
+    device_sets.push_back(wants("strategies") ? default_devices() : DeviceSet{{default_device()}});
   }
   const Device first = device_sets.front().device();
   if (flags.suite == "portable" && first.is_cpu()) {
@@ -155,10 +157,11 @@ void selftest(SelftestFlags& flags) {
 
   std::vector<Suite> suites;
   std::size_t total = 0;
-  if (flags.suite != "strategies" && !first.is_cpu())
-    suites.push_back(portable_suite(first, flags.options));
+  if (wants("portable") && !first.is_cpu()) suites.push_back(portable_suite(first, flags.options));
+  if (flags.suite == "fp8" || (wants("fp8") && !first.is_cpu()))
+    suites.push_back(quantized_suite(first, flags.options));
   for (const DeviceSet& devices : device_sets) {
-    if (flags.suite != "portable") suites.push_back(strategy_suite(devices, flags.options));
+    if (wants("strategies")) suites.push_back(strategy_suite(devices, flags.options));
   }
   for (const Suite& suite : suites) total += suite.checks.size();
 
@@ -184,11 +187,11 @@ void selftest(SelftestFlags& flags) {
 
 void add_selftest(CLI::App& app) {
   CLI::App* verb = app.add_subcommand(
-      "selftest", "Check the portable kernel and every parallel strategy on this machine");
+      "selftest", "Check the portable kernel, FP8 and every parallel strategy on this machine");
   const auto flags = std::make_shared<SelftestFlags>();
   flags->devices.add_to(*verb, /*lists=*/true);
   verb->add_option("--suite", flags->suite, "What to check")
-      ->check(CLI::IsMember({"all", "portable", "strategies"}))
+      ->check(CLI::IsMember({"all", "portable", "fp8", "strategies"}))
       ->capture_default_str();
   verb->add_option("--timeout-s", flags->options.timeout_s, "How long a tile waits for its input")
       ->capture_default_str();

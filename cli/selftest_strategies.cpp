@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "api/backends.hpp"
 #include "parallel_testbed.hpp"
 #include "selftest_rig.hpp"
 #include "selftest_suite.hpp"
@@ -32,6 +33,8 @@ enum class Form : std::uint8_t {
   kSeparate,   ///< The same, on the paths that separate GPUs take.
   kOddWidths,  ///< In FP16. No row is aligned.
   kChain,      ///< One layer for each device, but at least three.
+  kFp8,        ///< As kSeparate, with block-scaled weights.
+  kMxfp8,
 };
 
 BlockSpec spec_for(Form form, const Scale& scale, int devices) {
@@ -48,10 +51,13 @@ BlockSpec spec_for(Form form, const Scale& scale, int devices) {
     shape.layer_storage[shape.layer_count - 1].activation = Activation::kIdentity;
     return {.shape = shape};
   }
-  return {.shape = mlp_shape(scale.max_tokens, scale.hidden, scale.intermediate, Activation::kSilu,
-                             /*gated=*/true),
-          .biased = true,
-          .residual = true};
+  const BlockSpec gated{
+      .shape = mlp_shape(scale.max_tokens, scale.hidden, scale.intermediate, Activation::kSilu,
+                         /*gated=*/true),
+      .biased = true,
+      .residual = true};
+  if (form == Form::kFp8) return quantized(gated, Quantization{Recipe::kFp8Block});
+  return form == Form::kMxfp8 ? quantized(gated, Quantization{Recipe::kMxfp8}) : gated;
 }
 
 /// One strategy's block for one rig.
@@ -143,6 +149,8 @@ constexpr auto kStrategyChecks = std::to_array<StrategyCheck>({
     {"separate memories", Form::kSeparate, with_poison},
     {"odd widths, fp16", Form::kOddWidths, with_a_few_calls},
     {"chain", Form::kChain, with_poison},
+    {"fp8_block weights", Form::kFp8, with_poison},
+    {"mxfp8 weights", Form::kMxfp8, with_poison},
 });
 
 /// Makes rigs and blocks as the checks ask for them, and keeps one block at a time.
@@ -155,6 +163,11 @@ class Workshop {
 
   Verdict run_check(const StrategyCheck& row, Strategy strategy) {
     if (row.needs_graphs && devices_.device().is_cpu()) return {.why_skipped = "graphs need a GPU"};
+    const bool is_quantized = row.form == Form::kFp8 || row.form == Form::kMxfp8;
+    for (int member = 0; is_quantized && member < devices_.size(); ++member) {
+      if (!takes_quantized({.device = devices_.device(member), .options = options_}))
+        return {.why_skipped = "these devices dequantise their weights"};
+    }
     Rig& rig = rig_for(row.form == Form::kSeparate ? Form::kGated : row.form);
     if (!block_ || built_for_ != std::pair(row.form, strategy)) {
       block_.reset();
@@ -162,7 +175,8 @@ class Workshop {
                                 .strategy = strategy,
                                 .max_tokens = scale_.max_tokens,
                                 .options = options_};
-      block_ = build_from(rig.chain(), setup, {.separate_memories = row.form == Form::kSeparate});
+      block_ = build_from(rig.chain(), setup,
+                          {.separate_memories = row.form == Form::kSeparate || is_quantized});
       built_for_ = {row.form, strategy};
     }
     return {.relative_error = row.run({rig, *block_, scale_, devices_.size()}),

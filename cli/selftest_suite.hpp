@@ -37,5 +37,7 @@ struct Suite {
 Suite strategy_suite(const DeviceSet& devices, const Options& options);
 /// The portable kernel under each scheduler, on a GPU.
 Suite portable_suite(Device device, Options options);
+/// FP8 and MXFP8 weights in each recipe.
+Suite quantized_suite(Device device, const Options& options);
 
 }  // namespace tilepipe::cli

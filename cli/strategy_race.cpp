@@ -28,8 +28,8 @@ Recording best_micro_batching(const ParallelTestbed& testbed, std::int64_t token
   return recordings[best];
 }
 
-void run_race(Race& race, std::vector<Entrant>& entrants, Testbed& whole, const Options& options,
-              int rounds) {
+void run_race(Race& race, std::vector<Entrant>& entrants, Testbed& whole, Testbed& baseline,
+              const Options& options, int rounds) {
   std::vector<Recording> recordings;
   for (const auto& [strategy, testbed] : entrants) {
     const StrategyChoice choice = choice_at(testbed.block(), race.tokens);
@@ -41,7 +41,7 @@ void run_race(Race& race, std::vector<Entrant>& entrants, Testbed& whole, const 
     check();  // One missed deadline is enough: the rounds would wait for many.
   }
   if (!race.devices->device().is_cpu()) {
-    const Contender best = best_of_cublaslt(whole, options);
+    const Contender best = best_of_cublaslt(baseline, options);
     race.one_device = {std::string(backend_of(best.tuned)),
                        describe(best.tuned, whole.chain().layer_count)};
     recordings.push_back(best.recording);
@@ -54,7 +54,8 @@ void run_race(Race& race, std::vector<Entrant>& entrants, Testbed& whole, const 
   }
   if (race.one_device) {
     race.one_device->latency_us = times_us.back();
-    race.one_device->relative_error = whole.error_of(recordings.back());
+    race.one_device->relative_error = baseline.error_of(recordings.back());
+    race.one_device->error_limit = baseline.error_limit();
   }
 }
 
@@ -78,6 +79,7 @@ std::vector<Race> run_races(const ParallelProblem& problem, int rounds) {
       progress.step(fmt::format("building {} on {} devices", model.name, devices.size()));
       const BlockSpec spec = problem.spec(model, most_tokens);
       RandomBlock data(problem.device, spec);
+      std::optional<RandomBlock> wide = baseline_block(problem.device, spec);
       std::vector<Entrant> entrants;
       for (const Strategy strategy : strategies_for(devices.size())) {
         const ParallelSetup setup{.devices = devices.members,
@@ -87,10 +89,12 @@ std::vector<Race> run_races(const ParallelProblem& problem, int rounds) {
         entrants.push_back({strategy, {data, timer, setup}});
       }
       for (const std::int64_t tokens : problem.tokens) {
-        progress.step(fmt::format("{} at {} tokens", model.name, tokens));
+        progress.step(describe_cell(model, tokens));
         Testbed whole(data, timer, tokens);
-        races.push_back({&devices, model, tokens, error_limit(spec.shape)});
-        run_race(races.back(), entrants, whole, problem.options, rounds);
+        std::optional<Testbed> baseline;
+        if (wide) baseline.emplace(*wide, timer, tokens);
+        races.push_back({&devices, model, tokens, whole.error_limit()});
+        run_race(races.back(), entrants, whole, wide ? *baseline : whole, problem.options, rounds);
       }
     }
   }

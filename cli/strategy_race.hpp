@@ -27,7 +27,7 @@ struct Race {
   Model model = {};
   std::int64_t tokens = 0;
   double error_limit = 0;
-  /// cuBLASLt on the whole of the first GPU.
+  /// cuBLASLt on the whole of the first GPU, with 16-bit weights.
   std::optional<Measurement> one_device = std::nullopt;
   std::vector<StrategyMeasurement> strategies = {};
 

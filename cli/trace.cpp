@@ -34,6 +34,9 @@ void print_call(const Problem& problem, const TracedCall& call, const TraceSumma
   table.add_row({"model", model.name + ", random weights"});
   table.add_row({"block", fmt::format("{}, {} tokens, {}", describe(model.block), trial.tokens,
                                       name(trial.dtype))});
+  table.add_row(
+      {"weights", precision_name(model.weights) +
+                      (trial.dequantizes ? ", dequantised before the traced launch" : "")});
   table.add_row({"device", describe_device(problem)});
   table.add_row({"plan", fmt::format("{}{}{}", describe(*trial.route.plan),
                                      trial.route.tuned ? ", tuned" : "",

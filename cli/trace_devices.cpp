@@ -59,6 +59,7 @@ void print_parallel_call(const ParallelProblem& problem, const TracedDevices& ca
   table.add_row({"model", model.name + ", random weights"});
   table.add_row({"block", fmt::format("{}, {} tokens, {}", problem.describe_block(model),
                                       call.trial.tokens, name(problem.dtype))});
+  table.add_row({"weights", precision_name(model.weights)});
   table.add_row({"devices", describe(devices)});
   table.add_row({"", call.timeline.has_one_clock
                          ? caveat(devices)

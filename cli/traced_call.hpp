@@ -24,6 +24,10 @@ Options options_to_trace(const Problem& problem);
 /// The kernel to name so that the problem runs on one of ours.
 Kernel own_kernel_of(const Problem& problem);
 
+/// The records that come first if the launch quantises its input. Their tasks have no tiles and
+/// are not traced, so their time counts as ramp.
+std::size_t row_pass_records(const Schedule& launch);
+
 /// The SMs that a call may use. On the CPU, only the threads that had a task count.
 int usable_workers(const Problem& problem);
 

@@ -21,6 +21,7 @@ struct ProbedStep {
   RecordedLaunch launch = {};
   Buffer on_device = {};
   std::vector<TaskRecord> records = {};
+  std::size_t skipped_records = 0;
 };
 
 void require_tasks(Strategy strategy, std::string_view why) {
@@ -51,7 +52,8 @@ std::vector<ProbedStep> probe_fused_steps(const ParallelBlock& block, std::int64
     each.launch.schedule = make_schedule(shape, each.plan);
     std::ranges::transform(step.products, each.launch.roles.begin(),
                            [&](const Product& product) { return role_of(plan, product); });
-    each.records.resize(record_count({&each.launch.schedule, 1}));
+    if (has_row_pass(plan, step)) each.skipped_records = row_pass_records(each.launch.schedule);
+    each.records.resize(each.skipped_records + record_count({&each.launch.schedule, 1}));
     each.on_device = Buffer(execution.device, each.records.size() * sizeof(TaskRecord));
     each.on_device.fill(0);
   }
@@ -65,7 +67,8 @@ Timeline collect_timeline(const DeviceSet& devices, std::vector<ProbedStep>& pro
     for (ProbedStep& step : probed) {
       if (step.device != device) continue;
       step.on_device.download(step.records.data(), step.on_device.bytes());
-      launches.emplace_back(step.launch).records = step.records;
+      launches.emplace_back(step.launch).records =
+          std::span(step.records).subspan(step.skipped_records);
     }
     traces.push_back({devices.name(device), make_trace(launches)});
   }
@@ -92,7 +95,7 @@ TracedDevices trace_parallel_call(const ParallelProblem& problem, Strategy strat
   TracedDevices call{.trial = {.dtype = problem.dtype,
                                .tokens = tokens,
                                .route = {problem.device.is_cpu() ? "cpu" : "hopper"},
-                               .error_limit = error_limit(spec.shape)},
+                               .error_limit = whole.error_limit()},
                      .ran_as = choice_at(testbed.block(), tokens).strategy,
                      .fallback_reason = testbed.block().fallback_reason()};
   require_tasks(call.ran_as,

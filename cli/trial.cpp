@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "api/mixed_chain.hpp"
 #include "cuda/memory.hpp"
 #include "report.hpp"
 #include "tune/reference.hpp"
@@ -26,9 +27,11 @@ Trial run_trial(const Problem& problem, std::span<const Chain> chains, Progress&
   progress.step("computing the FP32 reference");
   const SpotCheck spot_check(problem.device, chain);
   progress.step(fmt::format("running on {}", device_name(problem.device)));
+  trial.dequantizes = dequantizes(chain, execution);
   run(chain, execution);
   check();
   trial.error = spot_check.error();
+  trial.error_limit = spot_check.limit();
 
   progress.step("timing");
   const auto call = [&](CUstream_st* stream, int weight_set) {
@@ -45,7 +48,8 @@ Trial run_trial(const Problem& problem, DType dtype, ExpertTestbed& testbed, Pro
   Trial trial{.dtype = dtype,
               .tokens = testbed.shape().chain.tokens,
               .route = testbed.route(problem.options),
-              .error_limit = error_limit(testbed.shape().chain)};
+              .error_limit = testbed.error_limit(),
+              .dequantizes = testbed.dequantizes()};
   if (trial.tokens == 0) return trial;
 
   progress.step(fmt::format("running on {}", device_name(problem.device)));
@@ -56,6 +60,11 @@ Trial run_trial(const Problem& problem, DType dtype, ExpertTestbed& testbed, Pro
   trial.latency_us = compare({&recording, 1}, {.limit_s = 1}).front();
   check();
   return trial;
+}
+
+std::string describe_backend(std::string_view backend, bool tuned, bool dequantizes) {
+  return fmt::format("{}{}{}", backend, tuned ? ", tuned" : "",
+                     dequantizes ? ", dequantising" : "");
 }
 
 std::string describe_error(const Trial& trial) {
@@ -79,6 +88,7 @@ nlohmann::ordered_json to_json(const Trial& trial) {
           {"backend", trial.route.backend},
           {"plan", trial.route.plan ? Json(describe(*trial.route.plan)) : Json()},
           {"tuned", trial.route.tuned},
+          {"dequantizes", trial.dequantizes},
           {"relative_error", trial.error},
           {"error_limit", trial.error_limit},
           {"passed", trial.passed()},

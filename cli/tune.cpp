@@ -54,7 +54,7 @@ std::vector<TunedCell> tune_cells(const Problem& problem, const TuneFlags& flags
   std::vector<TunedCell> cells;
   for (const Model& model : problem.models) {
     for (const std::int64_t tokens : problem.tokens) {
-      progress.step(fmt::format("{} at {} tokens", model.name, tokens));
+      progress.step(describe_cell(model, tokens));
       cells.push_back({model, tokens, tune_cell(problem, flags, model, tokens)});
     }
   }
@@ -62,10 +62,11 @@ std::vector<TunedCell> tune_cells(const Problem& problem, const TuneFlags& flags
 }
 
 void print_cells(const std::vector<TunedCell>& cells) {
-  Table table({"model", "tokens", "untuned us", "best plan us", "cuBLASLt us", "gain", "tried",
-               "seconds", "route", "choice"});
+  Table table({"model", "weights", "tokens", "untuned us", "best plan us", "cuBLASLt us", "gain",
+               "tried", "seconds", "route", "choice"});
   for (const auto& [model, tokens, report] : cells) {
-    table.add_row({model.name, std::to_string(tokens), time_text(report.untuned_us),
+    table.add_row({model.name, precision_name(model.weights), std::to_string(tokens),
+                   time_text(report.untuned_us),
                    time_text(report.hopper_us ? report.hopper_us : report.portable_us),
                    time_text(report.cublaslt_us), ratio_text(report.untuned_us / report.tuned_us),
                    std::to_string(report.candidates), fmt::format("{:.1f}", report.elapsed_s),
@@ -74,7 +75,7 @@ void print_cells(const std::vector<TunedCell>& cells) {
   table.print();
   for (const auto& [model, tokens, report] : cells) {
     for (const std::string& reason : report.rejected) {
-      fmt::print("rejected for {} at {} tokens: {}\n", model.name, tokens, reason);
+      fmt::print("rejected for {}: {}\n", describe_cell(model, tokens), reason);
     }
   }
 }
@@ -100,6 +101,11 @@ Json json_of(const TunedCell& cell) {
 
 void tune_problem(TuneFlags& flags) {
   const Problem problem = flags.problem.resolve();
+  for (const Model& model : problem.models) {
+    if (!flags.transposed || !model.weights.quantization) continue;
+    throw InvalidArgument(
+        "--transposed is for 16-bit weights: quantised ones have the same plans in either order");
+  }
   if (problem.why_cpu) {
     throw DeviceError(fmt::format("tune needs a GPU, but there is none: {}", *problem.why_cpu));
   }

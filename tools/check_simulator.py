@@ -64,6 +64,8 @@ def load_report(path: Path) -> Report:
 
 def flags_of(report: Report, cell: Report) -> list[object]:
     """The cell's problem as `bench` runs it: back to back, in one process."""
+    if cell.get("precision", report.get("dtype")) != report.get("dtype"):
+        raise ValueError(f"a cell has {cell['precision']} weights, which are not simulated")
     machine = "h200-nvswitch" if "H200" in report["gpu"] else "h100-nvswitch"
     flags: list[object] = ["--machine", machine, "--power", "sustained", "--tensors", "first"]
     flags += [f"--{key}={cell[key]}" for key in ("hidden", "intermediate", "activation", "tokens")]

@@ -1,71 +1,65 @@
-"""Rewrites the table of docs/fp8.md: each FP8 format's error and memory on real layers.
+"""Rewrites the table of docs/fp8.md: each format's error on real layers, its speed and its memory.
 
-python tests/python/real_models.py samples && python tools/fp8_page.py samples
+    python tests/python/real_models.py samples
+    python tools/fp8_page.py samples bench.json
+
+The page has the `tilepipe bench` command that writes the report. There may be several reports.
 """
 
 import argparse
+import functools
 import itertools
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from check_simulator import exit_on_bad_input, table
+from check_simulator import Report, exit_on_bad_input, load_report, table
 from safetensors.torch import load_file
 from simulator_page import ROOT, replace_table
 from torch import Tensor
-from torch.nn.functional import gelu, linear, silu
 
 import tilepipe
-from tilepipe._recipes import BLOCKS, FORMATS, Format, Recipe
+from tilepipe import QuantizedTensor
+from tilepipe._recipes import BLOCKS, FORMATS, scale_shape
 
 SAMPLES = {"GPT-2": "gpt2-layer5", "SmolLM2": "smollm2-layer7"}
+TIMED_MODEL = "llama3-8b"
+TIMED_TOKENS = (16, 4096)
+ROLES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "c_fc": "up", "c_proj": "down"}
+
+Convert = Callable[[Tensor], Tensor | QuantizedTensor]
 
 
 class Layer:
-    """A sample's MLP, with its weights as [out, in]."""
+    """A sample's MLP in BF16, with its weights as [out, in]."""
 
     def __init__(self, folder: Path) -> None:
         self.weights: dict[str, Tensor] = {}
         self.biases: dict[str, Tensor] = {}
-        for name, tensor in sorted(load_file(folder / "model.safetensors").items()):
+        for name, tensor in load_file(folder / "model.safetensors").items():
             *_, module, kind = name.split(".")
             if kind == "bias":
-                self.biases[module] = tensor.float()
+                self.biases[ROLES[module]] = tensor
             else:
-                self.weights[module] = tensor.T if module in ("c_fc", "c_proj") else tensor
+                self.weights[ROLES[module]] = tensor.T if module.startswith("c_") else tensor
         # The first token's values can be so large that they hide an error in the others.
-        self.x = torch.from_numpy(np.load(folder / "input.npy"))[:, 1:]
+        self.x = torch.from_numpy(np.load(folder / "input.npy"))[:, 1:].bfloat16()
         self.expected = torch.from_numpy(np.load(folder / "expected.npy"))[:, 1:]
 
-    def forward(self, weights: dict[str, Tensor]) -> Tensor:
-        def project(module: str, x: Tensor) -> Tensor:
-            return linear(x, weights[module].float(), self.biases.get(module))
-
-        if "c_fc" in weights:
-            return project("c_proj", gelu(project("c_fc", self.x), approximate="tanh"))
-        return project("down_proj", silu(project("gate_proj", self.x)) * project("up_proj", self.x))
-
-    def cells(self, weights: dict[str, Tensor], stored_bytes: int) -> list[str]:
-        return [
-            percent_error(joined(weights), joined(self.weights)),
-            percent_error(self.forward(weights), self.expected),
-            f"{stored_bytes / 1024:,.0f}",
-        ]
-
-    def plain_cells(self) -> list[str]:
-        return self.cells(self.weights, sum(weight.nbytes for weight in self.weights.values()))
-
-    def quantized_cells(self, recipe: Recipe, format: Format) -> list[str]:
-        quantized = {
-            module: tilepipe.quantize(weight, recipe, format=format)
-            for module, weight in self.weights.items()
-        }
-        weights = {module: weight.dequantize() for module, weight in quantized.items()}
-        return self.cells(weights, sum(weight.nbytes for weight in quantized.values()))
-
-
-def joined(weights: dict[str, Tensor]) -> Tensor:
-    return torch.cat([weight.flatten() for weight in weights.values()])
+    def output_error(self, convert: Convert) -> str:
+        weights = {role: convert(weight) for role, weight in self.weights.items()}
+        y = tilepipe.mlp(
+            self.x,
+            weights["up"],
+            weights["down"],
+            gate=weights.get("gate"),
+            activation="silu" if "gate" in weights else "gelu_tanh",
+            up_bias=self.biases.get("up"),
+            down_bias=self.biases.get("down"),
+        )
+        return percent_error(y, self.expected)
 
 
 def percent_error(actual: Tensor, expected: Tensor) -> str:
@@ -73,19 +67,84 @@ def percent_error(actual: Tensor, expected: Tensor) -> str:
     return f"{float((actual - exact).norm() / exact.norm()):.2%}"
 
 
+def weight_error(layers: Sequence[Layer], convert: Convert) -> str:
+    weights = [weight for layer in layers for weight in layer.weights.values()]
+    stored = (convert(weight) for weight in weights)
+    values = (each.float() if isinstance(each, Tensor) else each.dequantize() for each in stored)
+    return percent_error(
+        torch.cat([each.flatten() for each in values]),
+        torch.cat([weight.flatten() for weight in weights]),
+    )
+
+
+def conversions() -> dict[str, Convert]:
+    """By the names that --precision takes."""
+    found: dict[str, Convert] = {"bf16": lambda weight: weight}
+    for format, recipe in itertools.product(FORMATS, BLOCKS):
+        name = recipe if format == "e4m3" else f"{recipe}:{format}"
+        found[name] = functools.partial(tilepipe.quantize, recipe=recipe, format=format)
+    return found
+
+
+def timed_cell(reports: Sequence[Report], precision: str, tokens: int) -> Report:
+    for report in reports:
+        for cell in report["cells"]:
+            problem = (cell["model"], cell.get("precision"), cell["tokens"], report["dtype"])
+            if problem == (TIMED_MODEL, precision, tokens, "bf16"):
+                return dict(cell)
+    raise ValueError(f"no report has {TIMED_MODEL} in {precision} at {tokens} tokens")
+
+
+def speed_text(cell: Report) -> str:
+    ours = cell["tilepipe"]
+    if ours["dequantizes"] or ours["tuned"]:
+        raise ValueError(f"{cell['precision']} was timed on a tuned or a dequantising route")
+    speedup = cell["cublaslt"]["latency_us"] / ours["latency_us"]
+    return f"{ours['latency_us']:,.1f} ({speedup:.2f}x)"
+
+
+def mebibytes(cell: Report, precision: str) -> str:
+    """Of the block's weights and their scales."""
+    shapes = [(cell["intermediate"], cell["hidden"])] * (1 + cell["gated"])
+    shapes.append((cell["hidden"], cell["intermediate"]))
+    total = sum(stored_bytes(shape, precision.partition(":")[0]) for shape in shapes)
+    return f"{total / 2**20:.2f}"
+
+
+def stored_bytes(shape: tuple[int, int], recipe: str) -> int:
+    values = math.prod(shape)
+    for known in BLOCKS:
+        if known == recipe:
+            return values + math.prod(scale_shape(known, shape)) * (1 if known == "mxfp8" else 4)
+    return 2 * values
+
+
+def figures(layers: Sequence[Layer], reports: Sequence[Report]) -> str:
+    cards = {report["gpu"] for report in reports}
+    if len(cards) > 1:
+        raise ValueError(f"the reports come from different GPUs: {', '.join(sorted(cards))}")
+    rows = []
+    for precision, convert in conversions().items():
+        cells = [timed_cell(reports, precision, tokens) for tokens in TIMED_TOKENS]
+        errors = [weight_error(layers, convert), *(layer.output_error(convert) for layer in layers)]
+        speeds = map(speed_text, cells)
+        rows.append([f"`{precision}`", *errors, *speeds, mebibytes(cells[0], precision)])
+    headings = ["Weights", "Weight error", *(f"{model} output error" for model in SAMPLES)]
+    headings += [*(f"us at {tokens} tokens" for tokens in TIMED_TOKENS), "MiB"]
+    return f"{table(headings, rows)}\n\nThe times are from one {cards.pop()}."
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("samples", type=Path, help="filled by tests/python/real_models.py")
+    parser.add_argument("reports", type=Path, nargs="+", help="written by tilepipe bench --json")
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "fp8.md")
     arguments = parser.parse_args()
+    reports = [load_report(path) for path in arguments.reports]
     layers = [Layer(arguments.samples / folder) for folder in SAMPLES.values()]
-    rows = [["BF16", *(cell for layer in layers for cell in layer.plain_cells())]]
-    for format, recipe in itertools.product(FORMATS, BLOCKS):
-        cells = (cell for layer in layers for cell in layer.quantized_cells(recipe, format))
-        rows.append([f"`{recipe}`, {format.upper()}", *cells])
-    figures = ("weight error", "output error", "KiB")
-    headings = ["Weights", *(f"{model} {figure}" for model in SAMPLES for figure in figures)]
-    text = replace_table(arguments.page.read_text("utf-8"), "errors", table(headings, rows))
+    text = replace_table(arguments.page.read_text("utf-8"), "formats", figures(layers, reports))
     arguments.page.write_text(text, "utf-8")
 
 

@@ -50,6 +50,8 @@ def load_report(path: Path) -> Report:
         raise ValueError(f"{path} has format {report['format_version']}, not {REPORT_VERSION}")
     if report["gpu"] is None:
         raise ValueError(f"{path} was measured on the CPU, so it has no cuBLASLt times")
+    if any(cell.get("precision", report["dtype"]) != report["dtype"] for cell in report["cells"]):
+        raise ValueError(f"{path} has quantised weights, but this page is about 16-bit ones")
     if report["wrong"]:
         raise ValueError(f"{path} timed wrong results: {report['wrong'][0]}")
     return report

@@ -3,6 +3,7 @@ tilepipe_add_part(
   block_weights.cpp
   expert_weights.cpp
   fp8_weight.cpp
+  host_weight.cpp
   input_file.cpp
   json_file.cpp
   layouts.cpp
@@ -15,4 +16,5 @@ tilepipe_add_part(
   safetensors_header.cpp
   stored_float.cpp
   tensor_store.cpp
-  wanted_tensors.cpp)
+  wanted_tensors.cpp
+  weight_converter.cpp)

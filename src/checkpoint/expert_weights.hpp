@@ -2,31 +2,26 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <optional>
-#include <set>
-#include <string>
-#include <vector>
 
 #include "checkpoint/block_shape.hpp"
-#include "tilepipe/types.hpp"
+#include "checkpoint/weight_converter.hpp"
 
 namespace tilepipe::checkpoint {
 
 /// One layer's mixture of experts in host memory, stacked as moe() takes it.
 struct ExpertWeights {
   BlockShape shape;
-  DType dtype = DType::kBFloat16;
-  /// Each kind of FP8 weight that was multiplied out, such as "fp8_block e4m3".
-  std::set<std::string> dequantized = {};
+  ReadFormats formats = {};
   /// The router scales each token's weights so that they add up to one.
   bool normalises = false;
-  std::vector<std::uint16_t> router = {};  ///< [experts, hidden]
-  std::vector<std::uint16_t> gate_up = {};
-  std::vector<std::uint16_t> down = {};
+  HostWeight router = {};  ///< [experts, hidden], never quantised.
+  /// Zeros may widen these two beyond the shape's intermediate size.
+  HostWeight gate_up = {};
+  HostWeight down = {};
 };
 
 /// As read_block_weights(), for a model that has experts.
 ExpertWeights read_expert_weights(const std::filesystem::path& folder, std::int64_t layer,
-                                  std::optional<DType> dtype);
+                                  const ReadRequest& request);
 
 }  // namespace tilepipe::checkpoint

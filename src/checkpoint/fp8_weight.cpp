@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <string_view>
 
 #include "checkpoint/file_error.hpp"
 #include "checkpoint/stored_float.hpp"
+#include "core/number_format.hpp"
 #include "core/scales.hpp"
 
 namespace tilepipe::checkpoint {
@@ -38,6 +40,21 @@ std::vector<Sizes> scale_shapes(Recipe recipe, const Sizes& weight) {
   if (recipe == Recipe::kFp8Block) shapes.push_back({rows, 1, columns, 1});
   for (Sizes& shape : shapes) shape.insert(shape.begin(), weight.begin(), weight.end() - 2);
   return shapes;
+}
+
+/// A magnitude in the row that starts at `at` which is not finite in `dtype`, if there is one.
+std::optional<float> find_overflow(std::string_view row, const ConstScales& scales,
+                                   fp8::Position at, DType dtype) {
+  // No recipe changes its scale within these.
+  for (; at.column < std::ssize(row); at.column += fp8::kMxValues) {
+    std::uint8_t peak = 0;
+    for (const char byte : row.substr(at.column, fp8::kMxValues)) {
+      peak = std::max<std::uint8_t>(peak, byte & 0x7F);
+    }
+    const float value = fp8::decode(scales.format, peak) * fp8::scale_of(scales, at);
+    if (!std::isfinite(to_float(dtype, from_float(dtype, value)))) return value;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -91,10 +108,6 @@ std::vector<std::string> Fp8Weight::companions() const {
   return {scale_name_, stem + "input_scale", stem + "scale_input", stem + "activation_scale"};
 }
 
-std::string Fp8Weight::describe() const {
-  return fmt::format("{} {}", name(recipe_), name(format_));
-}
-
 std::vector<float> Fp8Weight::float_scales(const SafetensorsFile& file,
                                            const std::string& bytes) const {
   const std::optional<StoredFloat> format = stored_float(file.info(scale_name_).dtype);
@@ -112,38 +125,37 @@ std::vector<float> Fp8Weight::float_scales(const SafetensorsFile& file,
   return scales;
 }
 
-std::vector<std::uint16_t> Fp8Weight::dequantize(TensorStore& store, DType dtype) const {
-  SafetensorsFile& file = store.file_of(name_);
+HostWeight Fp8Weight::read(TensorStore& store, DType dtype) const {
+  HostWeight weight{name_, static_cast<std::int64_t>(shape_.size() == 3 ? shape_.front() : 1),
+                    static_cast<std::int64_t>(shape_.end()[-2]),
+                    static_cast<std::int64_t>(shape_.back()), Quantization{recipe_, format_}};
   SafetensorsFile& scale_file = store.file_of(scale_name_);
-  const std::string scale_bytes = scale_file.read_bytes(scale_name_);
-  const bool is_mx = recipe_ == Recipe::kMxfp8;
-  const auto floats = is_mx ? std::vector<float>() : float_scales(scale_file, scale_bytes);
-
-  const auto count = static_cast<std::int64_t>(shape_.size() == 3 ? shape_.front() : 1);
-  const auto rows = static_cast<std::int64_t>(shape_.end()[-2]);
-  const auto columns = static_cast<std::int64_t>(shape_.back());
-  const ScaleGrid grid = scale_grid(recipe_, rows, columns);
-  const ConstScales all{recipe_, format_, nullptr, grid.columns, 1, grid.rows * grid.columns};
-
-  std::vector<std::uint16_t> values;
-  values.reserve(count * rows * columns);
-  // One row at a time, so that the FP32 form is never in memory whole.
-  std::vector<float> wide(columns);
-  for (std::int64_t index = 0; index < count * rows; ++index) {
-    const std::string bytes = file.read_bytes(name_, index * columns, columns);
-    const std::int64_t first = fp8::scale_offset(all, {index / rows, index % rows, 0});
-    ConstScales scales = all;
-    scales.data = is_mx ? static_cast<const void*>(&scale_bytes[first]) : &floats[first];
-    tilepipe::dequantize({.bytes = {bytes.data(), 1, 1, columns},
-                          .scales = scales,
-                          .out = {wide.data(), 1, 1, columns}},
-                         {});
-    const std::string_view row(reinterpret_cast<const char*>(wide.data()), columns * sizeof(float));
-    if (const auto flaw = append_rounded(StoredFloat::kFloat32, row, dtype, values)) {
-      throw FileError(file.path(), fmt::format("tensor '{}', times its scale, {}", name_, *flaw));
-    }
+  const std::string stored = scale_file.read_bytes(scale_name_);
+  if (recipe_ == Recipe::kMxfp8) {
+    weight.scales.assign(stored.begin(), stored.end());
+  } else {
+    const std::vector<float> floats = float_scales(scale_file, stored);
+    weight.scales.resize(floats.size() * sizeof(float));
+    std::memcpy(weight.scales.data(), floats.data(), weight.scales.size());
   }
-  return values;
+
+  SafetensorsFile& file = store.file_of(name_);
+  const ConstScales scales = weight.scales_at(weight.scales.data());
+  weight.bytes.reserve(weight.count * weight.rows * weight.columns);
+  // One row at a time, so that the bytes are never in memory twice.
+  for (std::int64_t index = 0; index < weight.count * weight.rows; ++index) {
+    const std::string row = file.read_bytes(name_, index * weight.columns, weight.columns);
+    if (const auto flaw =
+            find_overflow(row, scales, {index / weight.rows, index % weight.rows, 0}, dtype)) {
+      throw FileError(
+          file.path(),
+          fmt::format(
+              "tensor '{}', times its scale, holds {:g} in row {}, which is not finite in {}",
+              name_, *flaw, index, name(dtype)));
+    }
+    weight.bytes.insert(weight.bytes.end(), row.begin(), row.end());
+  }
+  return weight;
 }
 
 }  // namespace tilepipe::checkpoint

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/host_weight.hpp"
 #include "checkpoint/tensor_store.hpp"
 #include "tilepipe/quantize.hpp"
 
@@ -19,10 +20,9 @@ class Fp8Weight {
 
   /// The names of its scale, and of those that only serve to quantise its input.
   [[nodiscard]] std::vector<std::string> companions() const;
-  /// Such as "fp8_block e4m3".
-  [[nodiscard]] std::string describe() const;
-  /// Each value times its scale, rounded to `dtype`. Refuses one that is not finite in it.
-  [[nodiscard]] std::vector<std::uint16_t> dequantize(TensorStore& store, DType dtype) const;
+  /// Its bytes and scales as they are, but with FP32 for every scale that is not MXFP8's. Refuses a
+  /// product of the two that is not finite in `dtype`.
+  [[nodiscard]] HostWeight read(TensorStore& store, DType dtype) const;
 
  private:
   Fp8Weight(TensorStore& store, const std::string& name, Fp8Format format);

@@ -2,9 +2,8 @@
 
 #include <fmt/format.h>
 
-#include <functional>
 #include <map>
-#include <numeric>
+#include <set>
 
 #include "checkpoint/file_error.hpp"
 #include "checkpoint/fp8_weight.hpp"
@@ -34,6 +33,16 @@ void check_shape(const SafetensorsFile& file, const Wanted& tensor) {
                               tensor.name, fmt::join(shape, ", "), fmt::join(tensor.shape, ", ")));
 }
 
+HostWeight read_unquantized(TensorStore& store, const Wanted& tensor, DType dtype) {
+  std::vector<std::int64_t> sizes(3 - tensor.shape.size(), 1);
+  sizes.insert(sizes.end(), tensor.shape.begin(), tensor.shape.end());
+  return {.name = tensor.name,
+          .count = sizes[0],
+          .rows = sizes[1],
+          .columns = sizes[2],
+          .values = store.file_of(tensor.name).read(tensor.name, dtype)};
+}
+
 }  // namespace
 
 void require_layer(const std::filesystem::path& folder, const ModelConfig& config,
@@ -59,8 +68,8 @@ std::string find_prefix(const TensorStore& store, const Layout& layout, std::int
                               prefix_of(layout.layer_prefixes.front(), *modules.begin())));
 }
 
-ReadFormats read_wanted(TensorStore& store, const std::string& prefix,
-                        std::span<const Wanted> wanted, std::optional<DType> dtype) {
+DType read_wanted(TensorStore& store, const std::string& prefix, std::span<const Wanted> wanted,
+                  std::optional<DType> dtype) {
   // Every header is checked before any data is read, so that a flaw is reported at once.
   std::set<std::string> known;
   std::map<std::string, Fp8Weight> fp8_weights;
@@ -76,30 +85,19 @@ ReadFormats read_wanted(TensorStore& store, const std::string& prefix,
   }
   refuse_other_tensors(store, prefix, known);
   bool all_half = true;
-  std::map<const void*, std::uint64_t> totals;
   for (const Wanted& tensor : wanted) {
     const SafetensorsFile& file = store.file_of(tensor.name);
     check_shape(file, tensor);
     all_half &= file.info(tensor.name).dtype == "F16";
-    totals[tensor.values] += std::accumulate(tensor.shape.begin(), tensor.shape.end(),
-                                             std::uint64_t{1}, std::multiplies());
   }
 
-  ReadFormats formats{dtype.value_or(all_half ? DType::kFloat16 : DType::kBFloat16)};
-  for (const auto& [name, weight] : fp8_weights) formats.dequantized.insert(weight.describe());
+  const DType chosen = dtype.value_or(all_half ? DType::kFloat16 : DType::kBFloat16);
   for (const Wanted& tensor : wanted) {
     const auto weight = fp8_weights.find(tensor.name);
-    std::vector<std::uint16_t> values =
-        weight != fp8_weights.end() ? weight->second.dequantize(store, formats.dtype)
-                                    : store.file_of(tensor.name).read(tensor.name, formats.dtype);
-    if (tensor.values->empty()) {
-      *tensor.values = std::move(values);
-      tensor.values->reserve(totals[tensor.values]);
-    } else {
-      tensor.values->insert(tensor.values->end(), values.begin(), values.end());
-    }
+    *tensor.target = weight != fp8_weights.end() ? weight->second.read(store, chosen)
+                                                 : read_unquantized(store, tensor, chosen);
   }
-  return formats;
+  return chosen;
 }
 
 }  // namespace tilepipe::checkpoint

@@ -191,9 +191,13 @@ Machine machine_for(std::string_view gpu_name, int sms) {
   return machine;
 }
 
+double peak_tflops(const Machine& machine, Precision precision) {
+  return machine.peak_tflops * (precision == Precision::kFp8 ? 2 : 1);
+}
+
 double floor_us(const Machine& machine, const ChainShape& shape) {
   return std::max(fewest_bytes(shape) / (machine.dram_gb_per_s * 1e3),
-                  flops(shape) / (machine.peak_tflops * 1e6));
+                  flops(shape) / (peak_tflops(machine, shape.precision()) * 1e6));
 }
 
 }  // namespace tilepipe

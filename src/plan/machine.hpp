@@ -94,6 +94,9 @@ void plan_for(const Machine& machine);
 /// $TILEPIPE_MACHINE names, else the shipped one that is closest to a GPU of this name.
 Machine machine_for(std::string_view gpu_name, int sms);
 
+/// FP8 multiplies at twice the rate. MXFP8 weights are multiplied in 16 bits.
+double peak_tflops(const Machine& machine, Precision precision);
+
 /// The larger of the time to move the fewest bytes and the time to do the arithmetic.
 double floor_us(const Machine& machine, const ChainShape& shape);
 

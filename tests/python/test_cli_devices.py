@@ -95,7 +95,9 @@ def test_trace_gives_each_device_a_process_on_one_time_line(cli, kind, tmp_path,
 def test_selftest_passes_every_strategy(cli, kind):
     report, text = report_and_text(cli, "selftest", *devices(kind, 4 if kind == "cpu" else 2))
     *others, suite = report["suites"]
-    assert [other["name"] for other in others] == ["portable kernel"] * (kind != "cpu")
+    assert [other["name"] for other in others] == ["portable kernel", "quantised weights"] * (
+        kind != "cpu"
+    )
     subjects = {check["subject"] for check in suite["checks"]}
     assert subjects == {*STRATEGIES, "auto", *["hybrid"] * (kind == "cpu")}
     for check in suite["checks"]:
