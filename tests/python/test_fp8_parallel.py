@@ -196,3 +196,14 @@ def test_graph_replays_with_new_input(hopper, strategy, recipe):
         problem["x"].normal_(std=scale)
         graph.replay()
         assert_same_bits(result, assert_fp8_block_right(block, problem))
+
+
+@each_precision
+@each_strategy
+def test_a_block_of_a_real_size(hopper, strategy, recipe):
+    """Its plans split K at few tokens, and stagger the warpgroups at many."""
+    problem = fp8_mlp(hopper, recipe, 1, 4096, 14336, extras=EXTRAS)
+    for count in (2, 8):
+        block = build(problem, strategy, count, max_tokens=2100)
+        for tokens in (1, 64, 777, 2100):
+            assert_fp8_block_right(block, with_tokens(problem, tokens, residual=True))
