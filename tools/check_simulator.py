@@ -64,7 +64,7 @@ def load_report(path: Path) -> Report:
 
 def flags_of(report: Report, cell: Report) -> list[object]:
     """The cell's problem as `bench` runs it: back to back, in one process."""
-    if cell.get("precision", report.get("dtype")) != report.get("dtype"):
+    if cell.get("precision", "bf16") not in ("bf16", "fp16"):
         raise ValueError(f"a cell has {cell['precision']} weights, which are not simulated")
     machine = "h200-nvswitch" if "H200" in report["gpu"] else "h100-nvswitch"
     flags: list[object] = ["--machine", machine, "--power", "sustained", "--tensors", "first"]
