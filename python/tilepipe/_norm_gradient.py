@@ -15,14 +15,15 @@ class RecomputedNorm:
 
     def result(self) -> Tensor:
         x, weight = self._x, self._weight
-        result: Tensor
         if self._is_fused:
-            result, self._scale = torch.ops.aten._fused_rms_norm(x, weight.shape, weight, self._eps)
+            both: tuple[Tensor, Tensor] = torch.ops.aten._fused_rms_norm(
+                x, weight.shape, weight, self._eps
+            )
+            result, self._scale = both
             return result
         wide = x.float()
         self._scale = (wide.square().mean(1, keepdim=True) + self._eps).rsqrt()
-        result = wide.mul_(self._scale).mul_(weight)
-        return result.to(x.dtype)
+        return wide.mul_(self._scale).mul_(weight).to(x.dtype)
 
     def gradients(self, result_gradient: Tensor) -> tuple[Tensor, Tensor]:
         """Those of x and of the weight. `result` comes first."""
