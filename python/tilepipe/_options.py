@@ -11,12 +11,6 @@ from tilepipe import _core
 
 _LARGEST_INT = 2**31 - 1
 
-# The fields of Options, as every operator's schema ends.
-OPERATOR_ARGUMENTS = (
-    'str scheduler="auto", str kernel="auto", bool pipelined=True, int? max_sms=None, '
-    "float timeout_s=10.0"
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class Options:

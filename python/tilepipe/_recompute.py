@@ -1,8 +1,8 @@
 """The gradients of a block, from its inputs alone.
 
 The hidden activations are rebuilt one chunk at a time. Chunks of tokens each add to the weights'
-gradients, and chunks of intermediate columns each add to that of x. Such sums are kept in FP32, so
-the cut runs whichever way makes them smaller.
+gradients, and chunks of intermediate columns each add to that of x. The cut runs whichever way
+makes those sums smaller.
 """
 
 from collections.abc import Collection
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from tilepipe import _core
 
-# Smaller or more chunks would save little memory, and their GEMMs would leave SMs idle.
+# Smaller or more chunks would save little memory, and their GEMMs would leave SMs idle. The count
+# also bounds how often the gradient of x is rounded.
 _CHUNK_BYTES = 128 << 20
 _MOST_CHUNKS = 8
 
@@ -40,7 +41,7 @@ def choose_chunks(tokens: int, tensors: dict[str, Tensor], wanted: Collection[st
     whole_bytes = 2 * tokens * intermediate * (3 if "gate" in tensors else 2)
     count = min(_MOST_CHUNKS, -(-whole_bytes // _CHUNK_BYTES))
     weight_sums = 4 * sum(tensors[name].numel() for name in wanted if name != "x")
-    input_sums = 4 * tokens * hidden if "x" in wanted else 0
+    input_sums = 2 * tokens * hidden if "x" in wanted else 0
     if count <= 1 or min(weight_sums, input_sums) + whole_bytes // count >= whole_bytes:
         return Chunks([_ALL], [_ALL])
     if weight_sums <= input_sums:
@@ -69,10 +70,6 @@ def _add(total: Tensor, term: Tensor, is_first: bool) -> None:
         total.add_(term)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.nn.functional.linear(x, weight, bias)
-
-
 class _Backward:
     """Holds the gradients while the chunks add to them."""
 
@@ -81,13 +78,16 @@ class _Backward:
     ) -> None:
         self._tensors, self._activation = tensors, activation
         self._projections = ["gate", "up"] if "gate" in tensors else ["up"]
-        self._joins_projections = len(chunks.columns) > 1 and "gate" in tensors and "x" in wanted
+        # As one GEMM, gate and up add to the gradient of x once for each chunk rather than twice.
+        terms = len(chunks.columns) * len(self._projections)
+        self._joins_projections = terms > _MOST_CHUNKS and "gate" in tensors and "x" in wanted
         self.totals = {}
         for name in wanted:
-            is_summed = len(chunks.columns if name == "x" else chunks.tokens) > 1
+            # FP32 for x too would cost much of the time and the memory that chunks save.
+            is_wide = name != "x" and len(chunks.tokens) > 1
             like = tensors[name]
             self.totals[name] = like.new_empty(
-                like.shape, dtype=torch.float32 if is_summed else like.dtype
+                like.shape, dtype=torch.float32 if is_wide else like.dtype
             )
 
     def add_chunk(self, output_gradient: Tensor, tokens: slice, columns: slice) -> None:
@@ -96,13 +96,13 @@ class _Backward:
         layers = self._first_layers(columns)
         # Biases join their products before rounding, or ReLU would open at other places than it
         # did in the forward pass.
-        products = [_linear(x, *layer) for layer in layers]
+        products = [torch.nn.functional.linear(x, *layer) for layer in layers]
         parts = products[0].chunk(2, dim=1) if self._joins_projections else products
         gradients = dict(zip(self._projections, parts, strict=True))
         if list(totals) == ["down"]:
             hidden = torch.empty_like(gradients["up"])
         else:
-            hidden = _linear(output_gradient, self._tensors["down"][:, columns].T)
+            hidden = output_gradient @ self._tensors["down"][:, columns]
         _core.activation_gradient(
             self._activation, gradients["up"], gradients.get("gate"), hidden, "down" in totals
         )
@@ -125,7 +125,6 @@ class _Backward:
         biases = [None if bias is None else bias[columns] for bias in whole_biases]
         if not self._joins_projections:
             return list(zip(weights, biases, strict=True))
-        # Copying the weights costs less than a second pass over the FP32 sum for x.
         if all(bias is None for bias in biases):
             return [(torch.cat(weights), None)]
         filled = [weights[0].new_zeros(len(weights[0])) if b is None else b for b in biases]

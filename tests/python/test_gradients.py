@@ -17,15 +17,17 @@ TENSORS = ("x", "up", "down", *EXTRAS, "norm_weight")
 UNGATED = ("up_bias", "down_bias", "residual")
 
 
-@pytest.fixture(params=["whole", "tokens", "columns"])
+@pytest.fixture(params=["whole-1", "tokens-3", "columns-3", "columns-8"])
 def _each_cut(request, monkeypatch):
     """Small blocks are cut as large ones are, with a shorter last chunk."""
+
+    cut_axis, count = request.param.split("-")
 
     def choose(tokens, tensors, _wanted):
         sizes = {"tokens": tokens, "columns": len(tensors["up"])}
         return _recompute.Chunks(
             *(
-                _recompute._cut(size, 3) if axis == request.param else [slice(None)]
+                _recompute._cut(size, int(count)) if axis == cut_axis else [slice(None)]
                 for axis, size in sizes.items()
             )
         )
@@ -65,8 +67,9 @@ def test_only_the_products_that_are_needed_run(names, products):
     assert sum(name in ("aten::mm", "aten::addmm", "aten::addmm_") for name in events) == products
 
 
-def test_sums_over_many_chunks_lose_nothing(device, monkeypatch):
-    block = trainable(random_mlp(device, 512, 32, 512, extras=["gate", "up_bias"]))
+def test_the_weights_gradients_lose_nothing_to_many_chunks(device, monkeypatch):
+    block = random_mlp(device, 512, 32, 512, extras=["gate", "up_bias"])
+    block = trainable(block, ["up", "down", "gate", "up_bias"])
     output_gradient = torch.randn_like(block["x"])
     expected = reference_gradients(block, output_gradient)
     whole, many = [slice(None)], _recompute._cut(512, 64)
