@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilepipe import _core
 from tilepipe._lowering import lower_chain, lower_mlp, lower_moe
+from tilepipe._quantized_tensor import Weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +47,8 @@ class TuneReport:
 
 def tune(
     x: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     *,
     budget_s: float = _core.default_tune_budget_s,
     **keywords: Any,
@@ -57,17 +58,18 @@ def tune(
     Later calls of the same shape and token count take it, in this process and in any that starts
     afterwards. It measures on random data of its own, so it writes none of the tensors. It blocks,
     usually for well under `budget_s`, and wants the GPU to itself. `options.kernel` limits the
-    search to one route.
+    search to one route. 16-bit, FP8 and MXFP8 weights each have winners of their own.
 
     Raises:
         ValueError: On the CPU, during a graph capture, and with `max_sms` or `pipelined=False`.
+            Also for weights that differ in precision, or that the route would dequantise.
     """
     return _tune(lower_mlp(x, up, down, **keywords), budget_s)
 
 
 def tune_chain(
     x: Tensor,
-    weights: Iterable[Tensor],
+    weights: Iterable[Weight],
     *,
     budget_s: float = _core.default_tune_budget_s,
     **keywords: Any,
@@ -78,8 +80,8 @@ def tune_chain(
 
 def tune_moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
