@@ -23,7 +23,11 @@ Row = dict[str, Any]
 Tables = dict[str, list[Row]]
 
 
+NAMES = {"tflops": "tuned", "cublas_tflops": "cuBLAS", "footprint_kib": "footprint, KiB"}
+
+
 def words(key: str) -> str:
+    key = NAMES.get(key, key)
     return key.removesuffix("_us").removesuffix("_percent").replace("_", " ")
 
 
@@ -55,7 +59,7 @@ class Lines:
         else:
             axes.set_ylim(bottom=0)
         if len(axes.lines) > 1:
-            axes.legend()
+            axes.legend(fontsize=6)
 
 
 @dataclass(frozen=True)
@@ -74,12 +78,17 @@ class Bars:
         height = 0.8 / len(self.columns)
         for index, column in enumerate(self.columns):
             places = [place - 0.4 + (index + 0.5) * height for place in range(len(rows))]
-            axes.barh(places, [row[column] for row in rows], height, label=words(column))
+            values = [row[column] for row in rows]
+            bars = axes.barh(places, values, height, label=words(column))
+            labels = [f"{value:.{0 if value >= 100 else 1 + (value < 2)}f}" for value in values]
+            axes.bar_label(bars, labels, padding=2, fontsize=6)
         axes.set_yticks(range(len(rows)), [self.label.format(**row) for row in rows])
+        axes.margins(x=0.15)
         axes.invert_yaxis()
         axes.set(title=self.title, xlabel=self.unit)
         if len(self.columns) > 1:
-            axes.legend()
+            axes.set_ylim(len(rows) - 0.5, -0.5 - 0.15 * len(rows))  # Room for the legend.
+            axes.legend(loc="upper center", ncols=len(self.columns), fontsize=6, columnspacing=1)
 
 
 def roofline(axes: Axes, tables: Tables) -> None:
@@ -87,7 +96,7 @@ def roofline(axes: Axes, tables: Tables) -> None:
     roofs = tables["roofs"][0]
     steps = {row["step"]: row for row in tables["steps"]}
     is_counted = tables["traffic"][0]["from_l2_gb"] is not None
-    ends = (0.1, 1000)
+    ends = (0.1, 500)
     for level in ("L2", "DRAM"):
         slope = roofs[f"{level.lower()}_gb_per_s"] / 1e3
         axes.plot(ends, [slope * end for end in ends], color="gray", linewidth=0.8)

@@ -176,11 +176,10 @@ void explain_ways(Table& table, std::int64_t tokens, const char* format) {
     return table.at({tokens, format, way}, column) / table.at({tokens, format, other}, column);
   };
   table.say(
-      "%ld tokens, %s: fusing cuts the bytes by %.0f%% and the time by %.1f%%, and pipelining "
-      "the time by %.1f%% more. That is %.1f times the speed of FP32.",
+      "%ld tokens, %s: fusing saves %.0f%% of the bytes. Its speed-up is %.2f, that of pipelining "
+      "on top %.2f, and the whole over FP32 %.1f.",
       tokens, format, 100 - 100 * ratio("fused", "unfused", "least_mb"),
-      100 - 100 * ratio("fused", "unfused", "time_us"),
-      100 - 100 * ratio("pipelined", "fused", "time_us"),
+      ratio("unfused", "fused", "time_us"), ratio("fused", "pipelined", "time_us"),
       table.at({tokens, "fp32"}, "time_us") / table.at({tokens, format, "pipelined"}, "time_us"));
 }
 

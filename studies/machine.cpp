@@ -1,5 +1,5 @@
 // `machine`: measures the rates in a machine file, and tries the file on blocks that it has not
-// seen. The fixed costs in the file come from a fit to many plans, and are kept as they are.
+// seen. The other fields come from a fit to many plans, which no one probe isolates: they are kept.
 #include "plan/machine.hpp"
 
 #include <algorithm>
@@ -68,11 +68,12 @@ double burst_tflops(Lab& lab) {
 }
 
 /// The library's kernel on two SMs, with the rest of the GPU idle.
-double two_sms_us(Lab& lab, const ChainShape& shape) {
+double one_sm_tflops(Lab& lab) {
+  const ChainShape shape = plain_block(256, 4096);
   Options options = lab.execution().options;
   options.max_sms = 2;
   Specimen specimen(lab, shape);
-  return specimen.record(options)(10e3);
+  return tflops(flops(shape), specimen.record(options)(10e3)) / 2;
 }
 
 /// The value for which the cost model predicts what a large block takes.
@@ -155,19 +156,13 @@ void study_machine(Lab& lab) {
       "the best burst of cuBLASLt in BF16");
   // The other figures describe the Hopper kernel, to which the cost model is fitted.
   if (card.is_hopper()) {
-    const ChainShape many = plain_block(256, 4096);
-    const ChainShape few = plain_block(8, 4096);
-    set("sm_tflops", &Machine::sm_tflops, tflops(flops(many), two_sms_us(lab, many)) / 2,
-        "the kernel on two SMs, at 256 tokens");
-    set("sm_load_gb_per_s", &Machine::sm_load_gb_per_s,
-        gb_per_s(fewest_bytes(few), two_sms_us(lab, few)) / 2,
-        "the kernel on two SMs, at 8 tokens");
+    set("sm_tflops", &Machine::sm_tflops, one_sm_tflops(lab), "the library's kernel on two SMs");
     set("power_tflops", &Machine::power_tflops, power_limited_tflops(lab, machine),
         "the cost model, matched to a large block");
     try_on_blocks(lab, base, machine);
   } else {
     lab.findings.missing.emplace_back(
-        "the rates of one SM, power_tflops and the trial on blocks: they need a Hopper GPU");
+        "sm_tflops, power_tflops and the trial on blocks: they need a Hopper GPU");
   }
   table.say("Every other field%s is inherited from %s, and `sources` in the file says so.",
             base.links ? ", and the links between GPUs," : "", base.name.c_str());

@@ -71,17 +71,24 @@ __device__ unsigned scan_in_shared(unsigned value, unsigned* shared) {
   return value;
 }
 
+template <int kLanes>
+__device__ unsigned scan_lanes(unsigned value) {
+  for (int step = 1; step < kLanes; step *= 2) {
+    const unsigned earlier = __shfl_up_sync(kAllLanes, value, step);
+    if (threadIdx.x % kWarpSize >= step) value += earlier;
+  }
+  return value;
+}
+
 __device__ unsigned scan_by_shuffles(unsigned value, unsigned* shared) {
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  for (int step = 1; step < kWarpSize; step *= 2) {
-    const unsigned earlier = __shfl_up_sync(kAllLanes, value, step);
-    if (lane >= step) value += earlier;
-  }
+  value = scan_lanes<kWarpSize>(value);
   if (lane == kWarpSize - 1) shared[warp] = value;
   __syncthreads();
-  // Reading all the totals lets the compiler use two wide loads.
-  for (int other = 0; other < kBlockWarps; ++other) value += (other < warp) * shared[other];
-  return value;
+  // The first warp scans the warps' totals.
+  if (warp == 0) shared[kWarpSize + lane] = scan_lanes<kBlockWarps>(shared[lane % kBlockWarps]);
+  __syncthreads();
+  return warp == 0 ? value : value + shared[kWarpSize + warp - 1];
 }
 
 /// Each round feeds the next, so the time is that of combining and not of global memory.
@@ -166,8 +173,9 @@ void show_combining(Lab& lab, const std::vector<unsigned>& own, const Array<unsi
         is_scan ? combine_in_rounds<scan_by_shuffles> : combine_in_rounds<sum_by_shuffles>,
         "by shuffles");
     table.add({operation, shared_us, shuffles_us, shared_us / shuffles_us});
-    table.say("A %s by shuffles has one barrier in place of %d, and %.1f times the speed.",
-              operation, is_scan ? 8 : 9, shared_us / shuffles_us);
+    table.say("A %s by shuffles has %s, and %.1f times the speed.", operation,
+              is_scan ? "2 barriers in place of 8" : "1 barrier in place of 9",
+              shared_us / shuffles_us);
   }
 }
 
