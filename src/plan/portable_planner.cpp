@@ -10,19 +10,20 @@ namespace {
 
 // One SM of an H100. Only their ratios matter, and those are much the same on other GPUs.
 constexpr double kDramBytesPerSmUs = 23e3;
-constexpr double kPortableTaskUs = 3;
-constexpr double kHandOverUs = 2;
-constexpr double kPartialBytesPerUs = 40e3;
+constexpr double kPortableTaskUs = 5;
+constexpr double kHandOverUs = 1.5;
+constexpr double kPartialBytesPerUs = 18e3;
 
 /// Here the window is how far a tile prefetches into L2 before it waits.
 constexpr int kPrefetchKib = 64;
 constexpr int kShortestPieceBlocks = 4;
 
-/// One K block of the smallest shape that holds the tile, with the rest of the GPU idle.
+/// One K block of the smallest shape that holds the tile. The low shapes wait for DRAM's latency,
+/// so a narrower tile is no quicker.
 double portable_block_us(std::int64_t rows, int width) {
-  if (rows <= kWarpRows) return 0.3;
-  if (rows <= kWarpgroupRows) return 0.45;
-  return width <= kTileRows ? 0.75 : 1.3;
+  if (rows <= kWarpRows) return 0.48;
+  if (rows <= kWarpgroupRows) return 0.5;
+  return width <= kTileRows ? 0.72 : 1.1;
 }
 
 struct EstimatedStage {

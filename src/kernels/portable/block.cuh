@@ -56,6 +56,13 @@ struct Block {
     if (TaskRecord* target = record()) target->*time = now_ns();
   }
 
+  __device__ __forceinline__ void delay_if_probed() const {
+    const Probe& probe = parameters.probe;
+    if (probe.delayed_stage < 0 || !probe.delays(shared.task.stage, shared.ticket)) return;
+    const std::uint64_t start_ns = now_ns();
+    while (static_cast<std::int64_t>(now_ns() - start_ns) < probe.delay_ns) __nanosleep(200);
+  }
+
   /// Waits until the flags before `needed` are published, and returns the first one that is not.
   __device__ __forceinline__ int await_flags(FlagRange flags, int needed) {
     if (is_poisoned || parameters.probe.skip_waits) return flags.end;
@@ -78,11 +85,8 @@ struct Block {
 
   /// One kernel serves both number formats, so these choose at run time.
   [[nodiscard]] __device__ __forceinline__ uint4 narrow(const float (&values)[kPieceValues]) const {
-    const auto pair = [&](int first) {
-      return parameters.dtype == DType::kBFloat16
-                 ? pack<DType::kBFloat16>(values[first], values[first + 1])
-                 : pack<DType::kFloat16>(values[first], values[first + 1]);
-    };
+    const AnyElement element(parameters.dtype);
+    const auto pair = [&](int first) { return element.pack(values[first], values[first + 1]); };
     return {pair(0), pair(2), pair(4), pair(6)};
   }
   __device__ __forceinline__ void add_scaled(float (&sums)[kPieceValues], const uint4& piece,
@@ -90,9 +94,7 @@ struct Block {
     const std::uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 values = parameters.dtype == DType::kBFloat16
-                                ? unpack<DType::kBFloat16>(pairs[i])
-                                : unpack<DType::kFloat16>(pairs[i]);
+      const float2 values = AnyElement(parameters.dtype).unpack(pairs[i]);
       sums[2 * i] += scale * values.x;
       sums[2 * i + 1] += scale * values.y;
     }

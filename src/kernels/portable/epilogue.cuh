@@ -12,7 +12,7 @@ inline constexpr int kBandRows = 64;
 class Band {
  public:
   /// The band starts `row` tokens into the tile.
-  __device__ __forceinline__ Band(const Block& block, const Tile& tile, const Pass& pass, int row)
+  __device__ __forceinline__ Band(Block& block, const Tile& tile, const Pass& pass, int row)
       : block_(block),
         tile_(tile),
         pass_(pass),
@@ -26,12 +26,18 @@ class Band {
     if (has_residual()) copy_residual();
     lay_out(sums);
     __syncthreads();
-    if (!tile_.work.is_finisher) return store_partial();
-    if (tile_.work.split > 0) {
+    if (tile_.work.is_finisher && tile_.work.split > 0) {
+      const FlagRange pieces = addend_flags(block_.schedule(), tile_.work);
+      if (is_first()) block_.await_flags(pieces, pieces.end);
       add_partials();
       __syncthreads();
     }
-    store_output();
+    if (is_first()) {
+      block_.mark(&TaskRecord::reduced_ns);
+      block_.delay_if_probed();
+    }
+    if (tile_.work.is_finisher) return store_output();
+    store_partial();
   }
 
  private:
@@ -50,6 +56,10 @@ class Band {
     int row;
     int row_step;
   };
+
+  [[nodiscard]] __device__ __forceinline__ bool is_first() const {
+    return row_ + pass_.column == 0;
+  }
 
   [[nodiscard]] __device__ __forceinline__ Share share_of(int width) const {
     const int shift = __ffs(width / kPieceValues) - 1;
@@ -231,7 +241,7 @@ class Band {
     Values up_bias;
     load_bias(first_bias, is_gated ? extras.gate_bias : extras.bias, share);
     load_bias(up_bias, is_gated ? extras.bias : Strided{}, share);
-    ptx::wait_for_copy_groups<0>();
+    if (adds_residual) ptx::wait_for_copy_groups<0>();
 
     std::uint16_t* target = start_in(tile_.product().output, share);
     const std::int64_t target_step = share.row_step * tile_.product().output.stride;
@@ -258,7 +268,7 @@ class Band {
     }
   }
 
-  const Block& block_;
+  Block& block_;
   const Tile& tile_;
   const Pass& pass_;
   int row_;

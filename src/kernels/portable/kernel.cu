@@ -83,11 +83,6 @@ __device__ __forceinline__ int await_input(Block& block, const Tile& tile, int k
   return missing == flags.end ? work.k_end : blocks_before_flag(schedule, work, missing);
 }
 
-__device__ __forceinline__ void sleep_ns(int duration_ns) {
-  const std::uint64_t start_ns = now_ns();
-  while (static_cast<std::int64_t>(now_ns() - start_ns) < duration_ns) __nanosleep(200);
-}
-
 __device__ __forceinline__ void run_pass(Block& block, const Tile& tile, const Pass& pass) {
   const Task& work = tile.work;
   Sums sums = {};
@@ -95,16 +90,7 @@ __device__ __forceinline__ void run_pass(Block& block, const Tile& tile, const P
   for (int k = work.k_begin; k < work.k_end;) {
     k = multiply(block, tile, pass, k, await_input(block, tile, k), sums);
   }
-  block.mark(&TaskRecord::multiplied_ns);
-
-  if (work.is_finisher && work.split > 0) {
-    const FlagRange pieces = addend_flags(block.schedule(), work);
-    block.await_flags(pieces, pieces.end);
-  }
-  block.mark(&TaskRecord::reduced_ns);
-  const Probe& probe = block.parameters.probe;
-  if (probe.delays(work.stage, block.shared.ticket) && pass.row + pass.column == 0)
-    sleep_ns(probe.delay_ns);
+  if (pass.row + pass.column == 0) block.mark(&TaskRecord::multiplied_ns);
 #pragma unroll 1
   for (int row = pass.row; row < smaller(work.rows, pass.row + pass.shape.tokens);
        row += kBandRows) {
@@ -123,13 +109,13 @@ __device__ __forceinline__ void run_product(Block& block) {
   } while (pass.row < tile.work.rows);
 }
 
-template <DType kDType>
 __device__ __forceinline__ void run_norm(const Block& block) {
   static_assert(kNormWarps == kWarps);
   const NormSchedule& norm = block.parameters.norm;
-  RowNormalizer<FixedElement<kDType>, false>(
-      kDType, norm.operands, block.shared.task.row_tile << norm.row_shift, norm.row_shift,
-      ptx::thread_number() / 32, ptx::thread_number() % 32)
+  const int thread = ptx::thread_number();
+  RowNormalizer<AnyElement, /*kQuantizes=*/false>(block.parameters.dtype, norm.operands,
+                                                  block.shared.task.row_tile << norm.row_shift,
+                                                  norm.row_shift, thread / 32, thread % 32)
       .run(block.shared.norm_totals);
 }
 
@@ -137,11 +123,7 @@ __device__ __forceinline__ void run_norm(const Block& block) {
 __device__ __forceinline__ int run_task(Block& block) {
   const Task& work = block.shared.task;
   if (work.stage == kNormStage) {
-    if (block.parameters.dtype == DType::kBFloat16) {
-      run_norm<DType::kBFloat16>(block);
-    } else {
-      run_norm<DType::kFloat16>(block);
-    }
+    run_norm(block);
     return norm_flag(block.schedule(), work.row_tile);
   }
   if (work.stage == block.schedule().stage_count) {

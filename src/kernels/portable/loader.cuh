@@ -28,7 +28,9 @@ class Loader {
     const bool transposed = tile.product().transposed;
     const Place weight = place_of(ptx::thread_number(), transposed ? shape.width : shape.depth());
     token_target_ = block.buffer_address() + kSlotWeightBytes + token.offset;
-    weight_target_ = block.buffer_address() + weight.offset;
+    weight_start_ = block.buffer_address() + ptx::thread_number() * kPieceBytes;
+    weight_swizzle_ = weight.offset ^ ptx::thread_number() * kPieceBytes;
+    policy_ = ptx::copy_policy(__any_sync(~0U, tile.stage().plan.stream_weights));
     k *= kBlockK;
     find_tokens(tile, pass, token, k);
     const int piece_values = find_weights(tile, pass, weight, k);
@@ -44,9 +46,10 @@ class Loader {
         const int weight_values = !transposed                     ? token_values
                                   : weight.row_in(round) < k_left ? piece_values
                                                                   : 0;
-        ptx::copy_part_if(has_weights(round), weight_target_ + start + round * kRoundBytes,
-                          weights_[round] + slot * weight_step_, weight_values * kElementBytes);
-        ptx::copy_part_if(has_tokens(round), token_target_ + start + round * kRoundBytes,
+        ptx::copy_part_if(has_weights(round), weight_target(start, round),
+                          weights_[round] + slot * weight_step_, weight_values * kElementBytes,
+                          policy_);
+        ptx::copy_part_if(has_tokens(round), token_target(start, round),
                           tokens_[round] + slot * shape.depth(), token_values * kElementBytes);
       }
       ptx::close_copy_group();
@@ -66,11 +69,10 @@ class Loader {
   /// One round of the next slot's copies, into the slot that begins `start` bytes into the ring.
   template <Shape kShape, bool kTransposed>
   __device__ __forceinline__ void copy_round(int round, std::uint32_t start) {
-    start += round * kRoundBytes;
-    ptx::copy_if(has_weights(round), weight_target_ + start, weights_[round]);
+    ptx::copy_if(has_weights(round), weight_target(start, round), weights_[round], policy_);
     weights_[round] += kTransposed ? weight_step_ : kShape.depth();
     if (kSlotWeightBytes + round * kRoundBytes >= kShape.slot_bytes()) return;
-    ptx::copy_if(has_tokens(round), token_target_ + start, tokens_[round]);
+    ptx::copy_if(has_tokens(round), token_target(start, round), tokens_[round]);
     tokens_[round] += kShape.depth();
   }
 
@@ -95,6 +97,16 @@ class Loader {
             swizzled(thread >> shift, piece, row_pieces)};
   }
 
+  /// The swizzle comes after the sum. If the target of a copy with a policy is a sum with a uniform
+  /// part, ptxas 13.0 emits an illegal instruction.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t weight_target(std::uint32_t start,
+                                                                       int round) const {
+    return ((weight_start_ + start) ^ weight_swizzle_) + round * kRoundBytes;
+  }
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t token_target(std::uint32_t start,
+                                                                      int round) const {
+    return token_target_ + start + round * kRoundBytes;
+  }
   [[nodiscard]] __device__ __forceinline__ std::uint32_t has_weights(int round) const {
     return rounds_ & 1U << round;
   }
@@ -143,7 +155,9 @@ class Loader {
   const std::uint16_t* weights_[kRounds];
   const std::uint16_t* tokens_[kRounds];
   std::int64_t weight_step_;
-  std::uint32_t weight_target_;
+  std::uint64_t policy_;
+  std::uint32_t weight_start_;
+  std::uint32_t weight_swizzle_;
   std::uint32_t token_target_;
   std::uint32_t rounds_ = 0;  ///< A bit for each in which the thread copies: weights, then tokens.
 };

@@ -6,26 +6,46 @@
 
 namespace tilepipe::ptx {
 
+/// How L2 treats what a copy reads.
+__device__ __forceinline__ std::uint64_t copy_policy(bool evict_first) {
+  std::uint64_t first;
+  std::uint64_t normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
+#define TILEPIPE_COPY_IF(hint, operands)                                    \
+  "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global" hint \
+  ".L2::256B [%0], [%1], 16" operands "; }"
+
 /// Copies unless `is_wanted` is zero. A miss brings 256 bytes into L2: the next copies want them,
 /// and DRAM prefers long runs.
 __device__ __forceinline__ void copy_if(std::uint32_t is_wanted, std::uint32_t target,
                                         const void* source) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %2, 0;"
-      " @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16; }" ::"r"(target),
-      "l"(source), "r"(is_wanted)
-      : "memory");
+  asm volatile(TILEPIPE_COPY_IF("", "")::"r"(target), "l"(source), "r"(is_wanted) : "memory");
+}
+__device__ __forceinline__ void copy_if(std::uint32_t is_wanted, std::uint32_t target,
+                                        const void* source, std::uint64_t policy) {
+  asm volatile(TILEPIPE_COPY_IF(".L2::cache_hint", ", %3")::"r"(target), "l"(source),
+               "r"(is_wanted), "l"(policy)
+               : "memory");
 }
 
 /// Reads only the first `bytes`, and fills up with zeros.
 __device__ __forceinline__ void copy_part_if(std::uint32_t is_wanted, std::uint32_t target,
                                              const void* source, int bytes) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %3, 0;"
-      " @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }" ::"r"(target),
-      "l"(source), "r"(bytes), "r"(is_wanted)
-      : "memory");
+  asm volatile(TILEPIPE_COPY_IF("", ", %3")::"r"(target), "l"(source), "r"(is_wanted), "r"(bytes)
+               : "memory");
 }
+__device__ __forceinline__ void copy_part_if(std::uint32_t is_wanted, std::uint32_t target,
+                                             const void* source, int bytes, std::uint64_t policy) {
+  asm volatile(TILEPIPE_COPY_IF(".L2::cache_hint", ", %3, %4")::"r"(target), "l"(source),
+               "r"(is_wanted), "r"(bytes), "l"(policy)
+               : "memory");
+}
+
+#undef TILEPIPE_COPY_IF
 
 /// Makes a group of this thread's copies since the last one. It may be empty.
 __device__ __forceinline__ void close_copy_group() {
