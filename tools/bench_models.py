@@ -137,7 +137,8 @@ def make_decode(model: Any, case: Case, flags: argparse.Namespace) -> Callable[[
     forced = torch.nn.functional.one_hot(text[0, flags.context :], model.config.vocab_size).float()
 
     def sample() -> Sample:
-        times, logits = [], []
+        times: list[float] = []
+        logits: list[Tensor] = []
 
         def record(_tokens: Tensor, scores: Tensor) -> Tensor:
             step = len(logits)

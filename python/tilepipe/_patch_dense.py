@@ -117,14 +117,14 @@ def _run(module: nn.Module, form: _Form, x: Tensor) -> Tensor:
 def _loading_class(original: type[nn.Module]) -> type[nn.Module]:
     def load_state(module: nn.Module, state: dict[str, Any]) -> None:
         module.__class__ = original
-        module.__setstate__(state)  # type: ignore[no-untyped-call]
+        module.__setstate__(state)  # type: ignore[no-untyped-call, unused-ignore]
         with contextlib.suppress(ValueError):
-            module.__class__ = _patched_class(original, original.forward, _prove(module))
+            _adopt(module, _prove(module))
 
     return type(original.__name__, (original,), {"__setstate__": load_state})
 
 
-def _new_block(original: type[nn.Module]) -> nn.Module:
+def _new_block(original: Any) -> nn.Module:
     """Pickles hold this name and the original class, but no proof. Loading proves it again."""
     return object.__new__(_loading_class(original))
 
@@ -143,7 +143,7 @@ def _patched_class(original: Any, proven: Callable[..., Any], form: _Form) -> ty
         return original.forward(self, *inputs, **named)
 
     def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
-        return _new_block, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _new_block, (original,), self.__getstate__()  # type: ignore[no-untyped-call, unused-ignore]
 
     members = {"forward": forward, "__reduce_ex__": reduce, "_tilepipe_original": original}
     # transformers and accelerate pick modules by the names of their classes.
@@ -151,12 +151,17 @@ def _patched_class(original: Any, proven: Callable[..., Any], form: _Form) -> ty
     return patched
 
 
+def _adopt(module: nn.Module, form: Any) -> None:
+    original: Any = type(module)
+    module.__class__ = _patched_class(original, original.forward, form)
+
+
 def patch_dense(module: nn.Module) -> None:
     form = _prove(module)
     first = module._modules[form.up.name]
     weight = getattr(first, "weight", None)
     _run(module, form, make_trial_input(weight, 0 if form.up.is_transposed else -1))
-    module.__class__ = _patched_class(type(module), type(module).forward, form)
+    _adopt(module, form)
 
 
 def unpatch_dense(module: nn.Module) -> None:

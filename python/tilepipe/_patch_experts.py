@@ -136,6 +136,11 @@ def _run(module: Any, form: _Form, x: Tensor, ids: Tensor, weights: Tensor) -> T
             if tensor is not None and tensor.requires_grad:
                 raise ValueError("moe has no gradient")
     gate_up, gate_up_bias = _read(module, form, "gate_up_proj" if module.has_gate else "up_proj", x)
+    if form.is_interleaved and x.is_cuda and not form.is_fp8 and gate_up.stride(-1) != 1:
+        raise ValueError(
+            "each call would be slowed by a copy of gate_up_proj; first store it the other way "
+            "round, as in `weight.data = weight.mT.contiguous().mT`"
+        )
     down, down_bias = _read(module, form, "down_proj", x)
     return tilepipe.moe(
         x,

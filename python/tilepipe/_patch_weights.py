@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from tilepipe._quantized_tensor import QuantizedTensor
 from tilepipe._recipes import Recipe
@@ -12,12 +13,16 @@ _BLOCK_ROWS = 128
 def require_input(x: Tensor) -> None:
     if type(x) is not Tensor:
         raise ValueError("its input is no plain tensor")
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        raise ValueError("a torch.func transform or forward-mode differentiation is active")
     dtype = x.dtype
     if dtype is not torch.bfloat16 and dtype is not torch.float16:
         raise ValueError(f"its weights are {dtype}, and tilepipe takes BF16, FP16 or FP8")
     device = "cuda" if x.is_cuda else "cpu"
+    if x.is_meta:
+        raise ValueError("its weights are on the meta device, as offloaded ones are")
     if device == "cpu" and not x.is_cpu:
-        raise ValueError(f"its weights are on the {x.device.type} device, as offloaded ones are")
+        raise ValueError(f"its weights are on {x.device}, and tilepipe runs on CUDA and the CPU")
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is not dtype:
         raise ValueError("autocast is on, with another type than that of its weights")
 

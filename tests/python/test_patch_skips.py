@@ -270,3 +270,20 @@ def test_autocast_and_a_named_input():
         assert torch.equal(block(x.float()), twin(x.float()))
     with torch.autocast("cpu", torch.float16):
         assert_same_as(block, twin)
+
+
+def test_function_transforms():
+    block = make_block("llama", "LlamaMLP")
+    twin, (x,) = copy.deepcopy(block), random_inputs(block)
+    tilepipe.patch(block)
+    assert torch.equal(torch.vmap(block)(x), torch.vmap(twin)(x))
+    assert torch.equal(*(torch.func.jvp(each, (x,), (x,))[1] for each in (block, twin)))
+
+
+def test_a_layout_that_the_gpu_would_copy(hopper):
+    block = make_block("gpt_oss", "GptOssExperts")
+    tilepipe.patch(block)
+    twin = copy.deepcopy(block.to(hopper))
+    tilepipe.unpatch(twin)
+    assert_same_as(block, twin)
+    assert "contiguous" in tilepipe.patch(block).skipped[""]

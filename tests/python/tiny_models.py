@@ -37,6 +37,9 @@ def randomize(module, device, dtype=torch.bfloat16):
             torch.nn.init.normal_(parameter, std=0.12)
         else:
             torch.nn.init.uniform_(parameter, 0.2, 1.0)
+    for each in module.modules():
+        if device == "cuda" and not getattr(each, "is_concatenated", True):
+            each.gate_up_proj.data = each.gate_up_proj.mT.contiguous().mT  # As the manual says.
     return module.to(device, dtype).eval()
 
 
