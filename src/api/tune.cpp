@@ -74,7 +74,7 @@ Candidates candidates_for(const ChainShape& shape, const gpu::Properties& card, 
 
 /// Weights of one precision share their plans, whatever their recipes and formats.
 std::optional<Quantization> quantization_of(const Chain& chain) {
-  const std::optional<WeightScales>& scales = chain.layers().front().scales;
+  const std::optional<WeightScales>& scales = chain.layer_storage.front().scales;
   if (!scales) return std::nullopt;
   return Quantization{scales->scales.recipe, scales->scales.format};
 }
