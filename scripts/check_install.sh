@@ -51,8 +51,8 @@ work=$PWD
 # Nothing of the checkout or of the user's tuning may be found by accident.
 unset PYTHONPATH
 export TILEPIPE_CACHE_DIR=$work/tuning PIP_DISABLE_PIP_VERSION_CHECK=1
-# With build/ inside each copy of the source, ccache sees the same relative paths every time.
-export TMPDIR=$work/tmp SKBUILD_BUILD_DIR=build CCACHE_BASEDIR=$work
+# With one compiler, and build/ inside each copy of the source, ccache sees the same commands.
+export TMPDIR=$work/tmp SKBUILD_BUILD_DIR=build CCACHE_BASEDIR=$work CXX=${CXX:-c++}
 pip_flags=(--quiet --no-compile)
 build_flags=()
 if $offline; then
@@ -130,7 +130,7 @@ check_cmake() {
   if command -v ninja >/dev/null; then generator=Ninja; fi
   cmake -S sdist -B sdist/build -G "$generator" -DTILEPIPE_UNITY_BUILD=ON "${arguments[@]}"
   cmake --build sdist/build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
-  cmake -DSOURCE="$work/sdist" -DBUILD="$work/sdist/build" -DCXX="${CXX:-c++}" \
+  cmake -DSOURCE="$work/sdist" -DBUILD="$work/sdist/build" -DCXX="$CXX" \
     -DGENERATOR="$generator" -P sdist/tests/install/install_test.cmake
   check_links sdist/build/libtilepipe.so sdist/build/cli/tilepipe
 }
