@@ -3,7 +3,7 @@
     python tests/python/real_models.py samples
     python tools/fp8_page.py samples bench.json
 
-The page has the `tilepipe bench` command that writes the report. There may be several reports.
+The page has the `tilepipe bench` command that writes the report. There may be several, or none.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from tilepipe._recipes import BLOCKS, FORMATS, scale_shape
 
 SAMPLES = {"GPT-2": "gpt2-layer5", "SmolLM2": "smollm2-layer7"}
 TIMED_MODEL = "llama3-8b"
+TIMED_WEIGHTS = ((14336, 4096), (14336, 4096), (4096, 14336))
 TIMED_TOKENS = (16, 4096)
 ROLES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "c_fc": "up", "c_proj": "down"}
 
@@ -103,11 +104,9 @@ def speed_text(cell: Report) -> str:
     return f"{ours['latency_us']:,.1f} ({speedup:.2f}x)"
 
 
-def mebibytes(cell: Report, precision: str) -> str:
-    """Of the block's weights and their scales."""
-    shapes = [(cell["intermediate"], cell["hidden"])] * (1 + cell["gated"])
-    shapes.append((cell["hidden"], cell["intermediate"]))
-    total = sum(stored_bytes(shape, precision.partition(":")[0]) for shape in shapes)
+def mebibytes(precision: str) -> str:
+    """Of the timed block's weights and their scales."""
+    total = sum(stored_bytes(shape, precision.partition(":")[0]) for shape in TIMED_WEIGHTS)
     return f"{total / 2**20:.2f}"
 
 
@@ -125,13 +124,16 @@ def figures(layers: Sequence[Layer], reports: Sequence[Report]) -> str:
         raise ValueError(f"the reports come from different GPUs: {', '.join(sorted(cards))}")
     rows = []
     for precision, convert in conversions().items():
-        cells = [timed_cell(reports, precision, tokens) for tokens in TIMED_TOKENS]
         errors = [weight_error(layers, convert), *(layer.output_error(convert) for layer in layers)]
-        speeds = map(speed_text, cells)
-        rows.append([f"`{precision}`", *errors, *speeds, mebibytes(cells[0], precision)])
+        speeds = [
+            speed_text(timed_cell(reports, precision, tokens)) if reports else "-"
+            for tokens in TIMED_TOKENS
+        ]
+        rows.append([f"`{precision}`", *errors, *speeds, mebibytes(precision)])
     headings = ["Weights", "Weight error", *(f"{model} output error" for model in SAMPLES)]
     headings += [*(f"us at {tokens} tokens" for tokens in TIMED_TOKENS), "MiB"]
-    return f"{table(headings, rows)}\n\nThe times are from one {cards.pop()}."
+    source = f"are from one {cards.pop()}" if cards else "have not been measured"
+    return f"{table(headings, rows)}\n\nThe times {source}."
 
 
 def main() -> None:
@@ -139,7 +141,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("samples", type=Path, help="filled by tests/python/real_models.py")
-    parser.add_argument("reports", type=Path, nargs="+", help="written by tilepipe bench --json")
+    parser.add_argument("reports", type=Path, nargs="*", help="written by tilepipe bench --json")
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "fp8.md")
     arguments = parser.parse_args()
     reports = [load_report(path) for path in arguments.reports]
