@@ -69,11 +69,18 @@ class Reader:
         self.module = types.ModuleType("sample")
         self.done = set()
 
+    def compile(self, sample):
+        """From a file, since torch.compile reads a function's source. Lines keep their numbers."""
+        file = self.folder / f"{sample.page.stem}_md_{sample.line}.py"
+        file.write_text("\n" * (sample.line - 1) + sample.code)
+        return compile(file.read_text(), file, "exec")
+
     def run(self, sample):
+        code = self.compile(sample)
         require_needs(sample)
         if sample not in self.done:
             with torch.enable_grad():
-                exec(compile_python(sample), vars(self.module))
+                exec(code, vars(self.module))
             self.done.add(sample)
 
     def catch_up(self, sample):
@@ -83,10 +90,6 @@ class Reader:
                     self.run(earlier)
                 except pytest.skip.Exception:
                     continue
-
-
-def compile_python(sample):
-    return compile("\n" * (sample.line - 1) + sample.code, sample.page, "exec")
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +110,7 @@ def reader(reader_of, sample, monkeypatch):
 
 @each_sample("python")
 def test_python(sample, reader):
-    compile_python(sample)
+    reader.compile(sample)
     require_needs(sample)
     reader.catch_up(sample)
     reader.run(sample)
