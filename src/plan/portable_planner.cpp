@@ -14,7 +14,8 @@ constexpr double kPortableTaskUs = 5;
 constexpr double kHandOverUs = 1.5;
 constexpr double kPartialBytesPerUs = 18e3;
 
-/// Here the window is how far a tile prefetches into L2 before it waits.
+/// Here the window is how far a tile prefetches into L2 before it waits. Twice as much gains
+/// 1% on an H100, but would overfill the L2 of smaller GPUs.
 constexpr int kPrefetchKib = 64;
 constexpr int kShortestPieceBlocks = 4;
 

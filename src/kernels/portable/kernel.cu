@@ -56,17 +56,6 @@ __device__ __forceinline__ void draw_task(const Parameters& parameters, SharedSt
   } while (!shared.task.has_tile);
 }
 
-/// Starts DRAM before any ticket is drawn. The block takes its own number as the ticket: whoever
-/// draws that one finds its weights in L2.
-__device__ __forceinline__ void prefetch_first_weights(const Block& block) {
-  const int ticket = static_cast<int>(blockIdx.x);
-  if (block.parameters.form != Form::kChain || ticket >= block.schedule().ticket_count) return;
-  const Task work = task(block.schedule(), ticket, 0);
-  // Later token tiles read the same weights as the first.
-  if (work.row_tile == 0)
-    Tile{block.parameters, work}.prefetch_weights(ptx::thread_number(), work.k_begin);
-}
-
 /// Waits for the input from K block `k` on, and returns the block up to which it is there.
 __device__ __forceinline__ int await_input(Block& block, const Tile& tile, int k) {
   const Schedule& schedule = block.schedule();
@@ -152,9 +141,8 @@ __global__ __launch_bounds__(kThreads, 1) void portable_chain_kernel(
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_bytes);
   Block block{parameters, shared};
 
-  // Until wait_if_launched_early(), only signal state and prefetch hints touch global memory. No
-  // chain kernel lets its successor start early, so the signal slot is free by now.
-  prefetch_first_weights(block);
+  // Until wait_if_launched_early(), only signal state touches global memory. No chain kernel lets
+  // its successor start early, so the signal slot is free by now.
   if (ptx::thread_number() == kDrawingThread) set_up_tickets(parameters, shared);
 #pragma unroll 1
   for (;;) {

@@ -110,9 +110,7 @@ struct Tile {
     for (int left = plan.window_kib * 1024;
          left > 0 && k < smaller(work.k_end, product().inputs / kBlockK);
          left -= plan.tile_width * kBlockRowBytes, ++k) {
-      const std::uint16_t* first = weight_at(matrix, line - along_k, k * kBlockK + along_k);
-      ptx::prefetch_into_l2(first);
-      if (!product().transposed) ptx::prefetch_into_l2(first + kBlockK / 2);
+      ptx::prefetch_into_l2(weight_at(matrix, line - along_k, k * kBlockK + along_k));
     }
   }
 };

@@ -58,7 +58,7 @@ __device__ __forceinline__ void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-/// A hint, so it may precede the writes of earlier kernels.
+/// It takes the whole line of 128 bytes.
 __device__ __forceinline__ void prefetch_into_l2(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
