@@ -2,9 +2,9 @@
 
     python tools/bench_models.py --json models.json
 
-The models have their published sizes and random BF16 weights. Compiling one is slow, so each side
-of each compiled case has its own process, which reads the same weights through CUDA IPC. They all
-compile at once. Then the two sides of a case take turns, while nothing else runs.
+The models have their published sizes and random BF16 weights. Compiling one is slow, so each
+compiled case has its own process, which reads the same weights through CUDA IPC. They all compile
+at once. Then one case runs at a time, and its two sides take turns.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from torch import Tensor
 import tilepipe
 
 REPORT_VERSION = 1
+MIN_ROUNDS = 7
 # Both sides round to BF16 in every layer, and a router's near ties can fall either way.
 LOGIT_TOLERANCE = 0.05
 MODELS: dict[str, dict[str, Any]] = {
@@ -63,8 +64,11 @@ class Case(NamedTuple):
 
 class Sample(NamedTuple):
     ms: float
-    logits: Any
-    """A NumPy array, which crosses a pipe as a copy."""
+    logits: Tensor
+
+
+Side = Callable[[], Sample]
+Result = dict[str, Any]
 
 
 def synchronized_time(device: torch.device) -> float:
@@ -89,8 +93,11 @@ def make_model(name: str, flags: argparse.Namespace, device: str) -> Any:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.eval().requires_grad_(False)
     if "num_experts" in sizes and device != "meta":
-        # Attention's average would outweigh small embeddings, and send all tokens the same way.
+        # Attention adds nearly the same vector to every token. Unless that stays small beside the
+        # embeddings, the later layers send all tokens to the same experts.
         model.get_input_embeddings().weight.normal_()
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.mul_((2 * config.num_hidden_layers) ** -0.5)
     return model
 
 
@@ -104,7 +111,7 @@ def measure_imbalance(model: Any, tokens: int) -> float | None:
     return float(max(shares) * model.config.num_experts)
 
 
-def make_prefill(model: Any, case: Case, flags: argparse.Namespace) -> Callable[[], Sample]:
+def make_prefill(model: Any, case: Case, flags: argparse.Namespace) -> Side:
     tokens = make_tokens(model, flags.tokens)
 
     def prefill(tokens: Tensor) -> Any:
@@ -116,16 +123,16 @@ def make_prefill(model: Any, case: Case, flags: argparse.Namespace) -> Callable[
         call = torch.compile(prefill, **compile_settings(flags))
 
     def sample() -> Sample:
-        call(tokens)  # The GPU changes over from another process.
+        call(tokens)  # So that the clocks are those of a busy GPU.
         start = synchronized_time(model.device)
         logits = call(tokens)[0]
         elapsed = synchronized_time(model.device) - start
-        return Sample(elapsed * 1e3, logits.float().cpu().numpy())
+        return Sample(elapsed * 1e3, logits.float().cpu())
 
     return sample
 
 
-def make_decode(model: Any, case: Case, flags: argparse.Namespace) -> Callable[[], Sample]:
+def make_decode(model: Any, case: Case, flags: argparse.Namespace) -> Side:
     """Times the steps of `generate` itself, so each side gets the defaults that users get."""
     text = make_tokens(model, flags.context + flags.steps + 2)
     settings: dict[str, Any] = {"max_new_tokens": flags.steps + 2, "do_sample": False}
@@ -151,7 +158,7 @@ def make_decode(model: Any, case: Case, flags: argparse.Namespace) -> Callable[[
         model.generate(
             prompt, attention_mask=torch.ones_like(prompt), logits_processor=[record], **settings
         )
-        return Sample((times[1] - times[0]) * 1e3 / flags.steps, torch.cat(logits).cpu().numpy())
+        return Sample((times[1] - times[0]) * 1e3 / flags.steps, torch.cat(logits).cpu())
 
     return sample
 
@@ -160,11 +167,10 @@ def compile_settings(flags: argparse.Namespace) -> dict[str, Any]:
     return {"backend": "eager", "mode": None} if flags.tiny else {"mode": "reduce-overhead"}
 
 
-def prepare(
-    model: Any, case: Case, patched: bool, flags: argparse.Namespace
-) -> Callable[[], Sample]:
+def prepare(model: Any, case: Case, patched: bool, flags: argparse.Namespace) -> Side:
     """One side of a case, warmed up, on a copy of the model that shares its weights."""
     start = time.monotonic()
+    torch._dynamo.utils.counters.clear()
     model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
     if patched:
         report = tilepipe.patch(model)
@@ -183,25 +189,52 @@ def prepare(
     return sample
 
 
+def race(case: Case, sides: list[Side], seconds: float) -> Result:
+    """The first side is the unpatched one. Each goes first in every other round."""
+    times: list[list[float]] = [[], []]
+    logits = {}
+    deadline = time.monotonic() + seconds
+    while len(times[0]) < MIN_ROUNDS or time.monotonic() < deadline:
+        for side in (1, 0) if len(times[0]) % 2 else (0, 1):
+            elapsed_ms, logits[side] = sides[side]()
+            times[side].append(elapsed_ms)
+    tilepipe.check()
+    plain, patched = map(statistics.median, times)
+    difference = ((logits[1] - logits[0]).norm() / logits[0].norm()).item()
+    print(
+        f"{case.model:14}{case.phase:9}{case.mode:10}{plain:9.3f} ms{patched:9.3f} ms"
+        f"{plain / patched:8.3f}x{difference:10.2%}",
+        flush=True,
+    )
+    samples = {"unpatched_ms": times[0], "patched_ms": times[1]}
+    return case._asdict() | samples | {"speedup": plain / patched, "logit_difference": difference}
+
+
+def prepare_race(model: Any, case: Case, flags: argparse.Namespace) -> Callable[[], Result]:
+    sides = [prepare(model, case, patched, flags) for patched in (False, True)]
+    return lambda: race(case, sides, flags.seconds)
+
+
 @torch.no_grad()
-def serve(pipe: Connection, case: Case, patched: bool, flags: argparse.Namespace) -> None:
+def serve(pipe: Connection, case: Case, flags: argparse.Namespace) -> None:
     model = make_model(case.model, flags, "meta")
     for name, tensor in pipe.recv().items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, tensor)
-    sample = prepare(model, case, patched, flags)
+    run = prepare_race(model, case, flags)
     pipe.send("ready")
-    while pipe.recv():
-        pipe.send(sample())
+    pipe.recv()
+    pipe.send(run())
+    pipe.poll(None)  # Exiting now would disturb the next case.
 
 
 class Worker:
-    """One side of a case, in a process of its own."""
+    """A case in a process of its own."""
 
-    def __init__(self, case: Case, patched: bool, flags: argparse.Namespace) -> None:
+    def __init__(self, case: Case, flags: argparse.Namespace) -> None:
         context = torch.multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, case, patched, flags))
+        self.process = context.Process(target=serve, args=(theirs, case, flags))
         self.process.start()
         theirs.close()
 
@@ -216,26 +249,8 @@ class Worker:
             return False
 
     def __call__(self) -> Any:
-        self.pipe.send(True)
+        self.pipe.send("your turn")
         return self.pipe.recv()
-
-
-def race(case: Case, sides: list[Callable[[], Sample]], rounds: int) -> dict[str, Any]:
-    samples: list[list[Sample]] = [[], []]
-    for index in range(rounds):
-        for side in (index % 2, 1 - index % 2):
-            samples[side].append(sides[side]())
-    plain_ms, patched_ms = ([each.ms for each in side] for side in samples)
-    expected, found = (torch.from_numpy(side[-1].logits) for side in samples)
-    plain, patched = statistics.median(plain_ms), statistics.median(patched_ms)
-    difference = ((found - expected).norm() / expected.norm()).item()
-    print(
-        f"{case.model:14}{case.phase:9}{case.mode:10}{plain:9.3f} ms{patched:9.3f} ms"
-        f"{plain / patched:8.3f}x{difference:10.2%}",
-        flush=True,
-    )
-    times = {"unpatched_ms": plain_ms, "patched_ms": patched_ms}
-    return case._asdict() | times | {"speedup": plain / patched, "logit_difference": difference}
 
 
 def parse_flags() -> argparse.Namespace:
@@ -246,7 +261,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=4096, help="of the prefill")
     parser.add_argument("--context", type=int, default=128, help="the tokens before decoding")
     parser.add_argument("--steps", type=int, default=16, help="decoded tokens in one sample")
-    parser.add_argument("--rounds", type=int, default=9, help="samples of each side")
+    parser.add_argument("--seconds", type=float, default=3, help="of taking samples, in each case")
     parser.add_argument("--layers", type=int, help="fewer than the model has")
     parser.add_argument("--setup-limit-s", type=float, default=900, help="drops slower cases")
     parser.add_argument("--tiny", action="store_true", help="tries this script out on the CPU")
@@ -264,22 +279,16 @@ def main() -> int:
     device = "cpu" if flags.tiny else "cuda"
     cases = [Case(*each) for each in itertools.product(flags.models, flags.phases, flags.modes)]
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    workers = {
-        (case, patched): Worker(case, patched, flags)
-        for case in cases
-        if case.mode == "compiled"
-        for patched in (False, True)
-    }
+    workers = {case: Worker(case, flags) for case in cases if case.mode == "compiled"}
     try:
         models = {name: make_model(name, flags, device) for name in flags.models}
         print(f"made the models in {time.monotonic() - start:.0f} s", flush=True)
-        for (case, _), worker in workers.items():
+        for case, worker in workers.items():
             worker.share(models[case.model])
-        sides: dict[tuple[Case, bool], Callable[[], Sample]] = {
-            (case, patched): prepare(models[case.model], case, patched, flags)
+        races = {
+            case: prepare_race(models[case.model], case, flags)
             for case in cases
-            if case.mode == "eager"
-            for patched in (False, True)
+            if case not in workers
         }
         report: dict[str, Any] = {
             "version": REPORT_VERSION,
@@ -291,23 +300,18 @@ def main() -> int:
             },
         }
         print(json.dumps(report), flush=True)
-        for key, worker in workers.items():
+        for case, worker in workers.items():
             if worker.is_ready_by(start + flags.setup_limit_s):
-                sides[key] = worker
+                races[case] = worker
             else:
-                print(f"{' '.join(key[0])} failed or took too long to set up", file=sys.stderr)
+                print(f"{' '.join(case)} failed or took too long to set up", file=sys.stderr)
                 worker.process.kill()
         print(f"set up in {time.monotonic() - start:.0f} s")
         print(f"{'':33}{'unpatched':>12}{'patched':>12}{'speedup':>9}{'logits':>10}", flush=True)
-        report["cases"] = [
-            race(case, [sides[case, False], sides[case, True]], flags.rounds)
-            for case in cases
-            if (case, False) in sides and (case, True) in sides
-        ]
+        report["cases"] = [races[case]() for case in cases if case in races]
     finally:
         for worker in workers.values():
             worker.process.kill()
-    tilepipe.check()
     if flags.json is not None:
         flags.json.write_text(json.dumps(report, indent=2) + "\n")
     agreeing = sum(each["logit_difference"] <= LOGIT_TOLERANCE for each in report["cases"])

@@ -20,6 +20,7 @@ from tilepipe._operations import Activation
 from tilepipe._patch_proof import (
     INPUT,
     Premises,
+    has_own,
     match_gating,
     path_of,
     require_unchanged,
@@ -127,7 +128,7 @@ def _read(module: Any, form: _Form, name: str, x: Tensor) -> tuple[Any, Tensor |
 
 def _run(module: Any, form: _Form, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     require_unchanged(module, form.premises)
-    if "_apply_gate" in module.__dict__ or type(module)._apply_gate is not form.apply_gate:
+    if has_own(module, "_apply_gate") or type(module)._apply_gate is not form.apply_gate:
         raise ValueError("it has had its _apply_gate replaced")
     require_input(x)
     if torch.is_grad_enabled():

@@ -57,6 +57,11 @@ def path_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+def has_own(module: nn.Module, method: str) -> bool:
+    """Whether the instance overrides it. Only the look-up makes torch.compile watch for that."""
+    return getattr(module, method) is None or method in module.__dict__
+
+
 def require_unchanged(module: nn.Module, premises: Premises) -> None:
     """Runs on every call, so it reads dictionaries rather than go through Module.__getattr__."""
     if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:
@@ -68,7 +73,7 @@ def require_unchanged(module: nn.Module, premises: Premises) -> None:
         layer = children[name]
         if layer is None or type(layer) is not kind:
             raise ValueError(f"{name} has been replaced")
-        if "forward" in layer.__dict__ or kind.forward is not forward:
+        if has_own(layer, "forward") or kind.forward is not forward:
             raise ValueError(f"{name} has had its forward replaced, as offloading does")
         if layer._forward_hooks or layer._forward_pre_hooks:
             raise ValueError(f"{name} has a forward hook")

@@ -225,14 +225,20 @@ def test_all_layers_share_one_compiled_graph(tiled_device, model_type):
     assert sum(target.startswith("tilepipe.") for target in targets) * LAYERS == len(names)
 
 
+@pytest.mark.parametrize("replaced", ["layer", "method"])
 @torch.no_grad()
-def test_compiled_code_notices_what_arrives_later(model, block):
+def test_compiled_code_notices_what_arrives_later(model, block, replaced):
     torch.compiler.reset()
     compiled = torch.compile(lambda *inputs: block(*inputs), backend="eager", fullgraph=True)
     model.config._experts_implementation = "batched_mm"
     inputs = random_inputs(block)
     compiled(*inputs)
-    block.act_fn = nn.Tanh()
+    if replaced == "layer":
+        block.act_fn = nn.Tanh()
+    elif hasattr(block, "_apply_gate"):
+        block._apply_gate = lambda gate_up: gate_up.chunk(2, dim=-1)[0]
+    else:
+        block.act_fn.forward = lambda gate: gate
     assert difference(compiled(*inputs), run_in_fp32(block, inputs)) < 2e-2
 
 
