@@ -5,6 +5,7 @@
 #include "core/fp8.hpp"
 #include "core/staging.hpp"
 #include "kernels/element.cuh"
+#include "kernels/ptx/prefetch.cuh"
 
 namespace tilepipe::kernels {
 
@@ -24,14 +25,37 @@ class RowNormalizer {
                                            int row_shift, int warp, int lane)
       : norm_(norm),
         element_(dtype),
-        warps_(kNormWarps >> row_shift),
+        warps_(max(kNormWarps >> row_shift, 1)),
         warp_(warp),
         row_(first_row + (warp << row_shift) / kNormWarps),
-        columns_(row_ < norm.source.rows ? static_cast<int>(norm.source.columns) : 0),
+        end_row_(row_ + max((1 << row_shift) / kNormWarps, 1)),
         own_piece_((warp & (warps_ - 1)) * 32 + lane) {}
 
   /// `totals` is shared memory for a float of each warp. The warps must meet before its next use.
   __device__ __forceinline__ void run(float* totals) {
+#pragma unroll 1
+    for (; row_ < end_row_; ++row_) {
+      columns_ = row_ < norm_.source.rows ? static_cast<int>(norm_.source.columns) : 0;
+      if (row_ + 1 < smaller(norm_.source.rows, end_row_)) prefetch_next_row();
+      run_row(totals);
+    }
+  }
+
+ private:
+  static constexpr int kPieces = 8;
+  static constexpr int kPieceColumns = 16 / kElementBytes;
+
+  __device__ __forceinline__ void prefetch_next_row() const {
+    constexpr int kLineColumns = 128 / kElementBytes;
+    const auto* row =
+        static_cast<const std::uint16_t*>(norm_.source.data) + (row_ + 1) * norm_.source.row_stride;
+#pragma unroll 1
+    for (int first = 0; first < columns_; first += 32 * kLineColumns) {
+      ptx::prefetch_line(row + smaller(first + own_piece_ * kLineColumns, columns_ - 1));
+    }
+  }
+
+  __device__ __forceinline__ void run_row(float* totals) {
     const int batch_pieces = kPieces * warps_ * 32;
     const int pieces = ceil_div(columns_, kPieceColumns);
     if (!has_norm()) {
@@ -70,10 +94,6 @@ class RowNormalizer {
     }
   }
 
- private:
-  static constexpr int kPieces = 8;
-  static constexpr int kPieceColumns = 16 / kElementBytes;
-
   __device__ __forceinline__ static std::uint32_t word(const uint4& piece, int index) {
     return index == 0 ? piece.x : index == 1 ? piece.y : index == 2 ? piece.z : piece.w;
   }
@@ -104,6 +124,7 @@ class RowNormalizer {
   __device__ __forceinline__ float add_up(float own, float* totals) const {
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2) own += __shfl_xor_sync(~0U, own, distance);
+    if (warps_ == 1) return own;
     totals[warp_] = own;
     meet_norm_warps();
     float total = 0;
@@ -174,7 +195,8 @@ class RowNormalizer {
   int warps_;  ///< Of one row.
   int warp_;
   int row_;
-  int columns_;
+  int end_row_;
+  int columns_ = 0;
   int own_piece_;
   uint4 values_[kPieces];
   uint4 weights_[kPieces];

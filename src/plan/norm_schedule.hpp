@@ -1,6 +1,7 @@
 // RMSNorm as a launch's first stage. Its tickets come before the Schedule's, and its flags after.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "core/staging.hpp"
@@ -9,8 +10,6 @@
 namespace tilepipe {
 
 inline constexpr int kNormStage = -1;
-/// Every token tile starts at a multiple of this.
-inline constexpr int kMaxNormRows = 8;
 
 /// All zeros stands for no norm.
 struct NormSchedule {
@@ -21,13 +20,13 @@ struct NormSchedule {
 };
 
 /// Few rows in a task spread few tokens over many SMs, but a tile should not await more flags than
-/// one warp polls at once.
+/// one warp polls at once. Many tokens make one task for each SM or so, as each costs a signal.
 inline NormSchedule make_norm_schedule(const RowNorm& operands, const Schedule& schedule) {
-  constexpr int kManyTokens = 1024;
-  const int tile_tokens = schedule.tokens > kManyTokens
-                              ? 32 * kMaxNormRows
-                              : smaller(schedule.tokens, schedule.tile_tokens);
-  const auto rows = std::bit_ceil(static_cast<unsigned>(ceil_div(tile_tokens, 32)));
+  constexpr int kTasksWanted = 128;
+  constexpr int kMostRows = 32;
+  const int fewest_rows = ceil_div(smaller(schedule.tokens, schedule.tile_tokens), 32);
+  const int even_rows = smaller(ceil_div(schedule.tokens, kTasksWanted), kMostRows);
+  const auto rows = std::bit_ceil(static_cast<unsigned>(std::max(fewest_rows, even_rows)));
   const int tasks = ceil_div(schedule.tokens, static_cast<int>(rows));
   return {operands, std::countr_zero(rows), tasks, ceil_div(tasks, schedule.cluster_size)};
 }

@@ -70,6 +70,10 @@ std::optional<std::string> find_stage_flaw(const Plan& plan, const StagePlan& st
     return fmt::format("stagger_slots is {}, but must be under the {} slots of the ring",
                        stage.stagger_slots, ring_slots);
   }
+  if (stage.waiting_window_kib < 0 || stage.waiting_window_kib > kRingBytes / 1024) {
+    return fmt::format("waiting_window_kib is {}, but must be 0 to {}", stage.waiting_window_kib,
+                       kRingBytes / 1024);
+  }
   if (stage.window_kib < 1 || stage.window_kib > kRingBytes / 1024) {
     return fmt::format("window_kib is {}, but must be 1 to {}", stage.window_kib,
                        kRingBytes / 1024);

@@ -72,6 +72,10 @@ struct StagePlan {
   /// For experts: tickets go to the busiest and the idlest in turn, so that tiles which DRAM limits
   /// run beside those which arithmetic limits.
   bool mixes_experts = false;
+  /// If not zero, it replaces `window_kib` until a task's first input has come, so that the signals
+  /// and loads which the task waits for meet short queues. With several token tiles that holds only
+  /// for a block's first task.
+  int waiting_window_kib = 0;
 
   friend bool operator==(const StagePlan&, const StagePlan&) = default;
 };

@@ -33,6 +33,7 @@ StagePlan parse_stage(const nlohmann::json& json) {
   stage.group_rows = integer(json, "group_rows", stage.group_rows);
   stage.window_kib = integer(json, "window_kib", stage.window_kib);
   stage.stagger_slots = integer(json, "stagger_slots", stage.stagger_slots);
+  stage.waiting_window_kib = integer(json, "waiting_window_kib", stage.waiting_window_kib);
   stage.stream_weights = json.value("stream_weights", stage.stream_weights);
   stage.mixes_experts = json.value("mixes_experts", stage.mixes_experts);
   const std::string pairing = json.value("pairing", std::string(kSharedWeights));
@@ -62,6 +63,8 @@ void to_json(nlohmann::json& json, const Plan& plan) {
          {"stream_weights", stage.stream_weights},
          {"stagger_slots", stage.stagger_slots},
          {"window_kib", stage.window_kib}});
+    if (stage.waiting_window_kib != 0)
+      json["stages"].back()["waiting_window_kib"] = stage.waiting_window_kib;
     if (stage.mixes_experts) json["stages"].back()["mixes_experts"] = true;
   }
 }

@@ -7,8 +7,12 @@ namespace {
 
 // A slot's fixed cost vanishes at about this size, and smaller ones keep the ring fuller.
 constexpr int kSlotBytes = 40 * 1024;
+// Its scales make a slot dearer.
+constexpr int kFp8SlotBytes = 48 * 1024;
 // With this much of its weights in flight, half of the SMs can still saturate DRAM.
 constexpr int kWeightWindowKib = 80;
+// While an input is late, deeper queues than this delay it by more than they gain.
+constexpr int kWaitingWindowKib = 56;
 // A shorter piece of K costs more to hand over than it takes to multiply.
 constexpr int kFewestPieceBlocks = 4;
 
@@ -19,7 +23,9 @@ StagePlan with_settings(StagePlan stage, const Plan& layout, const ChainShape& s
   const int bytes = block_bytes(layout, stage, shape);
   const std::int64_t row_tiles = ceil_div(shape.tokens, layout.tile_tokens());
   const std::int64_t piece_blocks = k_blocks(layer) / stage.splits;
-  while (2 * stage.slot_depth <= kMaxSlotDepth && 2 * stage.slot_depth * bytes <= kSlotBytes &&
+  const bool is_fp8 = layer.precision == Precision::kFp8;
+  const int slot_bytes = is_fp8 ? kFp8SlotBytes : kSlotBytes;
+  while (2 * stage.slot_depth <= kMaxSlotDepth && 2 * stage.slot_depth * bytes <= slot_bytes &&
          4 * stage.slot_depth <= piece_blocks) {
     stage.slot_depth *= 2;
   }
@@ -34,9 +40,11 @@ StagePlan with_settings(StagePlan stage, const Plan& layout, const ChainShape& s
     stage.window_kib =
         std::min(stage.window_kib, kWeightWindowKib * bytes / (stage.tile_width * kBlockRowBytes));
   }
+  if (shape.tokens <= kTileRows) stage.waiting_window_kib = kWaitingWindowKib;
   if (shape.tokens >= 1024 && layer.precision != Precision::kMxfp8) {
-    // Three full-width slots last about as long as one warpgroup's epilogue.
-    stage.stagger_slots = std::min(3, kRingBytes / (stage.slot_depth * bytes) - 1);
+    // Three full-width slots last about as long as one warpgroup's epilogue. But with FP8 a
+    // warpgroup that runs alone leaves the tensor cores idle while it adds.
+    stage.stagger_slots = std::min(is_fp8 ? 1 : 3, kRingBytes / (stage.slot_depth * bytes) - 1);
   }
   if (stage.splits > 1 && row_tiles > 1) {
     stage.finisher_lead = static_cast<int>(std::min<std::int64_t>(8, piece_blocks / 4));

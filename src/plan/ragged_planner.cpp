@@ -45,6 +45,7 @@ StagePlan ragged_stage(int width, const ChainShape& tile, int layer, double rows
   if (tile.tokens == kTileRows)
     dense.tokens = std::max<std::int64_t>(kTileRows, std::llround(rows_per_weight));
   StagePlan stage = with_settings({.tile_width = width}, Plan{}, dense, dense.layers()[layer]);
+  stage.waiting_window_kib = 0;  // Only a chain's kernel has it.
   // With skewed routing, several tiles read one weight well before the average says so.
   stage.stream_weights = rows_per_weight < kDramBoundRows;
   stage.mixes_experts = tile.layer_count > 1 && rows_per_weight >= 2 * kDramBoundRows &&

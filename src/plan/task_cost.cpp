@@ -10,6 +10,19 @@ double arithmetic_us(double flops, double tflops) {
   return flops / (tflops * 1e6);
 }
 
+/// What quantised weights add to the machine's figures, as fitted on an H100.
+struct Surcharge {
+  double block_us = 0;
+  double width_us = 0;  ///< Also for each block, at the greatest width.
+  double piece_us = 0;  ///< For each piece of K that a finisher adds.
+  double hand_over_us = 0;
+};
+
+Surcharge surcharge(Precision precision) {
+  if (precision == Precision::kFp8) return {0, 0.3, 0.3, 0.8};
+  return precision == Precision::kMxfp8 ? Surcharge{0.1, 0.1, 0.6, 0} : Surcharge{};
+}
+
 /// The share of tiles that get each operand from a load shared with a partner.
 struct Sharing {
   double weights;
@@ -60,13 +73,16 @@ TaskCost task_cost(const Machine& machine, const Schedule& schedule, int stage,
   const int ring_slots =
       std::min(kRingSlots, static_cast<int>(kRingBytes / (plan.slot_depth * block_bytes)));
 
+  const Surcharge extra = surcharge(schedule.precision);
   TaskCost cost{};
   cost.ring_blocks = ring_slots * plan.slot_depth;
   const double blocks_in_flight =
       std::min(cost.ring_blocks - plan.slot_depth, plan.window_kib * 1024 / block_bytes);
-  cost.block_us = soft_max(
-      arithmetic_us(flops, machine.sm_tflops), transfer_us(block_bytes, machine.sm_load_gb_per_s),
-      machine.block_us + machine.slot_us / plan.slot_depth, machine.load_us / blocks_in_flight);
+  cost.block_us = soft_max(arithmetic_us(flops, machine.sm_tflops),
+                           transfer_us(block_bytes, machine.sm_load_gb_per_s),
+                           machine.block_us + machine.slot_us / plan.slot_depth + extra.block_us +
+                               extra.width_us * width / kMaxTileWidth,
+                           machine.load_us / blocks_in_flight);
 
   const Sharing shared = sharing(schedule, plan);
   const double l2_bytes = weight_bytes * (1 - shared.weights / 2) +
@@ -87,9 +103,10 @@ TaskCost task_cost(const Machine& machine, const Schedule& schedule, int stage,
       (layer.gated ? 0.5 : 1.0) * (layer.activation == Activation::kIdentity ? 1 : 2);
   cost.output_us =
       machine.task_us + transfer_us(passes * sums * kElementBytes, machine.sm_store_gb_per_s);
-  cost.partial_store_us =
-      machine.task_us + transfer_us(sums * sizeof(float), machine.sm_store_gb_per_s);
-  cost.partial_load_us = transfer_us(sums * sizeof(float), machine.sm_load_gb_per_s);
+  cost.partial_store_us = extra.hand_over_us + machine.task_us +
+                          transfer_us(sums * sizeof(float), machine.sm_store_gb_per_s);
+  cost.partial_load_us =
+      extra.piece_us + transfer_us(sums * sizeof(float), machine.sm_load_gb_per_s);
   return cost;
 }
 

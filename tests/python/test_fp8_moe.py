@@ -165,7 +165,8 @@ def test_every_candidate_plan(tiled_device, recipe, tokens):
 def test_a_lost_signal_gives_nan_and_a_report(tiled_device, recipe):
     block = fp8_moe(tiled_device, recipe, 4, experts=1, top_k=1)
     options = tilepipe.Options(timeout_s=0.05)
-    result = _testing.moe(**block, out=block["x"] * 0, dropped_ticket=0, options=options)
+    # With more workers, the weighted sum's wait may be the first to run out.
+    result = _testing.moe(**block, out=block["x"] * 0, dropped_ticket=0, workers=1, options=options)
     with pytest.raises(TimeoutError, match="of layer 0"):
         tilepipe.check()
     assert result.isnan().all()

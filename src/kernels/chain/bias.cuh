@@ -6,6 +6,13 @@
 
 namespace tilepipe::kernels {
 
+__device__ __forceinline__ bool has_bias(const MathTask& tile) {
+  const bool has_gate_bias = tile.is_gated && tile.block.parameters.gate_bias.values != nullptr;
+  return tile.block.form != Form::kGroups &&
+         (has_gate_bias || tile.operands.bias.values != nullptr) && tile.work.is_finisher &&
+         tile.is_active;
+}
+
 /// The bias of one tile, in one warp's registers. Build it before the main loop if that leaves
 /// room: it hides the loads. Any alignment and stride will do.
 template <typename Kind>
@@ -13,10 +20,7 @@ class TileBias {
  public:
   __device__ __forceinline__ explicit TileBias(const MathTask& tile)
       : tile_(tile), element_(tile.block.dtype) {
-    const bool has_gate_bias = tile.is_gated && tile.block.parameters.gate_bias.values != nullptr;
-    is_used_ = tile.block.form != Form::kGroups &&
-               (has_gate_bias || tile.operands.bias.values != nullptr) && tile.work.is_finisher &&
-               tile.is_active;
+    is_used_ = has_bias(tile);
     if (!is_used_) return;
     if (tile.is_swapped) {
       fetch_for_rows();

@@ -29,7 +29,7 @@ class Epilogue {
         chunks_(tile.operands.chunks),
         ring_(ring),
         writer_(writer) {
-    place_matrices();
+    place_matrices(tile.lane);
   }
 
   __device__ __forceinline__ void store(ptx::Sums& sums) {
@@ -45,6 +45,8 @@ class Epilogue {
     } else {
       if constexpr (kIsFused) {
         if (!tile_.is_gated) return store_activated</*kGated=*/false>(sums);
+      } else if (is_plain()) {
+        return store_chunks<Activation::kIdentity, /*kGated=*/false>(sums);
       }
       if (tile_.is_gated) {
         separate_gate_from_up(sums);
@@ -80,8 +82,7 @@ class Epilogue {
   }
 
   /// Works out which 16 bytes of a chunk this lane addresses in each part.
-  __device__ __forceinline__ void place_matrices() {
-    const int lane = tile_.lane;
+  __device__ __forceinline__ void place_matrices(int lane) {
     const int warp = tile_.warp % 4;
     const auto swizzled = [&](int row, int group) {
       return row * kBlockRowBytes + (group ^ lane % 8) * 16;
@@ -165,32 +166,36 @@ class Epilogue {
     with_activation([&](auto activation) { store_chunks<activation.value, kGated>(sums); });
   }
 
-  /// An FP8 chunk needs all of its values before any can leave, so they are activated in place,
-  /// half of the sums at a time.
+  /// As a chain's last layer is.
+  [[nodiscard]] __device__ __forceinline__ bool is_plain() const {
+    return !tile_.is_gated && tile_.operands.activation == Activation::kIdentity &&
+           !tile_.block.quantizes_output(tile_.work);
+  }
+
+  /// An FP8 chunk needs all of its values before any can leave, so half of the sums are activated
+  /// at a time.
   __device__ __forceinline__ void store_in_steps(ptx::Sums& sums) {
     const bool quantizes = tile_.block.quantizes_output(tile_.work);
 #pragma unroll 1
     for (int chunk = 0;;) {
+      float values[kUpHalf];
       with_activation([&](auto activation) {
         ptx::pin<kUpHalf>(sums);  // As in store_chunks().
 #pragma unroll
-        for (int i = 0; i < kUpHalf; ++i) {
-          if (i == kChunkSums && tile_.stage.tile_columns.value <= kChunkColumns) break;
-          sums[i] = activate<activation.value>(sums[i]);
-        }
-        ptx::pin<kUpHalf>(sums);
+        for (int i = 0; i < kUpHalf; ++i) values[i] = activate<activation.value>(sums[i]);
       });
       if (tile_.is_gated) {
 #pragma unroll
-        for (int i = 0; i < kUpHalf; ++i) sums[i] *= sums[kUpHalf + i];
-        ptx::pin<kUpHalf>(sums);
+        for (int i = 0; i < kUpHalf; ++i) values[i] *= sums[kUpHalf + i];
+        ptx::pin<kUpHalf>(values);
       }
       if (quantizes) {
-        write_fp8_chunk(tile_, writer_, chunk++, sums);
+        write_fp8_chunk(tile_, writer_, chunk++, values);
       } else {
-        write_chunk(sums, chunk++ < chunks_.whole_count);
+        place_matrices(ptx::fresh_lane());  // Keeping them through the loop would take registers.
+        write_chunk(values, chunk++ < chunks_.whole_count);
         if (kUpHalf > kChunkSums && chunk < chunks_.count)
-          write_chunk(sums + kChunkSums, chunk++ < chunks_.whole_count);
+          write_chunk(values + kChunkSums, chunk++ < chunks_.whole_count);
       }
       if (chunk == chunks_.count) return;
 #pragma unroll
@@ -225,7 +230,7 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void add_chunk(float* values) {
-    ring_.wait_for_next();
+    if (!tile_.is_rehearsal) ring_.wait_for_next();
     const std::uint32_t slot = ptx::shared_address(tile_.block.shared.ring) +
                                ring_.take(addend_slot_bytes(chunks_)) +
                                tile_.warp / 4 * chunks_.bytes;
@@ -240,7 +245,7 @@ class Epilogue {
         values[part * 8 + 2 * i + 1] += addend.y;
       }
     }
-    ring_.release_after_reading();
+    ring_.release_after_reading(!tile_.is_rehearsal);
   }
 
   __device__ __forceinline__ void write_chunk(const float* values, bool is_whole) {
@@ -257,7 +262,7 @@ class Epilogue {
           pairs[part], tile_.is_swapped);
     }
     ptx::fence_shared_for_tma();  // In each writing thread, before the barrier.
-    writer_.hand_over();
+    writer_.hand_over(!tile_.is_rehearsal);
   }
 
   const MathTask& tile_;

@@ -5,8 +5,7 @@
 // adds, the other multiplies.
 #pragma once
 
-#include "kernels/chain/math_task.cuh"
-#include "kernels/chain/ring.cuh"
+#include "kernels/chain/block_walk.cuh"
 #include "kernels/ptx/wgmma_fp8.cuh"
 
 namespace tilepipe::kernels {
@@ -24,63 +23,60 @@ class Fp8Loop {
         own_row_(tile.warp * kWarpRows + tile.lane / 4) {}
 
   __device__ __forceinline__ void run(ptx::Sums& sums) {
-    ring_.wait_for_next();
-    int left = product_.blocks;
+    BlockWalk<kForm> walk(product_, ring_);
 #pragma unroll 1
-    for (;;) {
-      std::uint32_t offset = ring_.take(product_.slot_depth * product_.block_bytes);
-      // Gathered tokens were not written by TMA, but wgmma reads as TMA does.
-      if constexpr (kForm == Form::kExperts) ptx::fence_shared_for_tma();
-      int blocks = smaller(left, product_.slot_depth);
-      left -= blocks;
-      bool is_next_filled;
+    do {
+      walk.wait();
 #pragma unroll 1
       do {
-        is_next_filled = add_block(sums, offset, --blocks == 0);
-        offset += product_.block_bytes;
-      } while (blocks > 0);
-      if (left == 0) return;
-      if (!is_next_filled) ring_.wait_for_next();
-    }
+        const std::uint32_t offset = walk.begin();
+        const auto nothing = [](auto...) {};
+        if constexpr (kLastPart > 0) add_part<0, kLastPart>(sums, offset, nothing, nothing);
+        add_part<kLastPart, kWidth - kLastPart>(
+            sums, offset, [&] { walk.look_ahead(); }, [&](bool is_read) { walk.release(is_read); });
+      } while (walk.goes_on());
+    } while (!walk.is_done());
   }
 
  private:
   static constexpr int kPartWidth = 128;
+  static constexpr int kLastPart = kWidth > kPartWidth ? kPartWidth : 0;  ///< Where it starts.
 
   /// Token scale times weight scale, for each run of the part and each of a thread's two rows.
   struct Factors {
     float of[2][2];
+
+    /// Always, since no product has these bits. But what depends on the answer cannot overtake the
+    /// reads of the scales, which is cheaper than a fence before the slot's release.
+    [[nodiscard]] __device__ __forceinline__ bool are_read() const {
+      constexpr std::uint32_t kSignallingNan = 0x7F800001;
+      return __float_as_uint(of[0][0]) != kSignallingNan &&
+             __float_as_uint(of[0][1]) != kSignallingNan;
+    }
   };
 
-  /// Returns whether the next slot is filled.
-  __device__ __forceinline__ bool add_block(ptx::Sums& sums, std::uint32_t offset, bool ends_slot) {
-    if constexpr (kWidth <= kPartWidth) {
-      return add_part<0, kWidth>(sums, offset, ends_slot);
-    } else {
-      add_part<0, kPartWidth>(sums, offset, ends_slot);
-      return add_part<kPartWidth, kWidth - kPartWidth>(sums, offset, ends_slot);
-    }
-  }
-
-  /// Whatever can be done while the tensor cores run is.
-  template <int kFirst, int kPart>
-  __device__ __forceinline__ bool add_part(ptx::Sums& sums, std::uint32_t offset, bool ends_slot) {
-    constexpr bool kEndsBlock = kFirst + kPart == kWidth;
+  template <int kFirst, int kPart, typename Meanwhile, typename Afterwards>
+  __device__ __forceinline__ void add_part(ptx::Sums& sums, std::uint32_t offset,
+                                           Meanwhile while_multiplying, Afterwards when_read) {
     float own[kPart / 2];
     // Registers of its own for a narrower second part would leave too few for the widest tile.
     float* unscaled = kFirst > 0 && kPart < kPartWidth ? sums + kWidth / 2 : own;
     start<kFirst, kPart>(unscaled, offset);
     const Factors factors = factors_of<kFirst>(offset);
-    const bool is_next_filled = kEndsBlock && ring_.is_next_filled();
+    while_multiplying();
     ptx::wgmma_wait<0>();
+    when_read(factors.are_read());
+    add<kPart>(sums + kFirst / 2, unscaled, factors);
+  }
+
+  template <int kPart>
+  __device__ __forceinline__ static void add(float* sums, float* unscaled, const Factors& factors) {
     ptx::pin<kPart / 2>(unscaled);
-    if constexpr (kEndsBlock) ring_.release(/*age=*/0, ends_slot);
 #pragma unroll
     for (int i = 0; i < kPart / 2; ++i) {
-      sums[kFirst / 2 + i] += factors.of[i / (kScaleRunRows / 2)][i / 2 % 2] * unscaled[i];
+      sums[i] += factors.of[i / (kScaleRunRows / 2)][i / 2 % 2] * unscaled[i];
     }
-    ptx::pin<kPart / 2>(sums + kFirst / 2);
-    return is_next_filled;
+    ptx::pin<kPart / 2>(sums);
   }
 
   template <int kFirst, int kPart>
@@ -103,13 +99,8 @@ class Fp8Loop {
     const float* tokens = reinterpret_cast<const float*>(block_.scales_of(offset)) + own_row_;
     const float2 weights = reinterpret_cast<const float2*>(
         block_.scales_of(offset + block_.weight_offset()))[kFirst / kPartWidth];
-    Factors factors{{{tokens[0] * weights.x, tokens[8] * weights.x},
-                     {tokens[0] * weights.y, tokens[8] * weights.y}}};
-    // The reads must be over before the slot is released.
-    asm volatile(""
-                 : "+f"(factors.of[0][0]), "+f"(factors.of[0][1]), "+f"(factors.of[1][0]),
-                   "+f"(factors.of[1][1])::"memory");
-    return factors;
+    return {{{tokens[0] * weights.x, tokens[8] * weights.x},
+             {tokens[0] * weights.y, tokens[8] * weights.y}}};
   }
 
   const Block& block_;

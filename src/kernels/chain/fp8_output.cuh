@@ -68,8 +68,8 @@ __device__ __forceinline__ void write_fp8_chunk(const MathTask& tile, ChunkWrite
   ptx::fence_shared_for_tma();  // In each writing thread, before the barrier.
   const int half = tile.lane % 2;
   store_token_scale(tile, chunk, tile.warp * kWarpRows + half * 8 + tile.lane / 4,
-                    half == 0 ? scales[0] : scales[1], tile.lane % 4 < 2);
-  writer.hand_over();
+                    half == 0 ? scales[0] : scales[1], tile.lane % 4 < 2 && !tile.is_rehearsal);
+  writer.hand_over(!tile.is_rehearsal);
 }
 
 }  // namespace tilepipe::kernels

@@ -6,115 +6,23 @@
 //                            +---------------- flags in global memory ---------------+
 #pragma once
 
-#include "kernels/chain/bias.cuh"
-#include "kernels/chain/combine.cuh"
-#include "kernels/chain/epilogue.cuh"
 #include "kernels/chain/input_loader.cuh"
-#include "kernels/chain/main_loop.cuh"
-#include "kernels/chain/norm.cuh"
-#include "kernels/chain/row_scales.cuh"
+#include "kernels/chain/math_warp.cuh"
 #include "kernels/chain/scheduler.cuh"
-#include "kernels/chain/split_sums.cuh"
 #include "kernels/chain/store_warp.cuh"
 #include "kernels/chain/weight_loader.cuh"
 
 namespace tilepipe::kernels {
 
-// The first warpgroup's four warps, and how the 64K registers are shared out.
+// The first warpgroup's four warps.
 enum Role : int { kWeightLoader, kInputLoader, kStoreWarp, kScheduler, kFirstMathWarp };
-template <typename Kind>
-inline constexpr int kHelperRegisters = Kind::kPrecision != Precision::k16Bit ? 72
-                                        : Kind::kForm == Form::kExperts       ? 56
-                                                                              : 40;
-template <typename Kind>
-inline constexpr int kMathRegisters = (3 * 168 - kHelperRegisters<Kind>) / 2;
+inline constexpr int kStartingRegisters = 65536 / kChainThreads / 8 * 8;
 
-__device__ __forceinline__ void sleep_ns(int duration_ns) {
-  const std::uint64_t start_ns = now_ns();
-  while (ptx::uniform(static_cast<std::int64_t>(now_ns() - start_ns) < duration_ns)) {
-    __nanosleep(200);
-  }
-}
-
-/// What turns a finisher's sums into output.
-template <typename Kind>
-struct Finisher {
-  __device__ __forceinline__ Finisher(const MathTask& tile, RingReader& ring, ChunkWriter& chunks)
-      : bias(tile), epilogue(tile, ring, chunks) {}
-
-  __device__ __forceinline__ void store(ptx::Sums& sums) {
-    bias.add_to(sums);
-    epilogue.store(sums);
-  }
-
-  TileBias<Kind> bias;
-  Epilogue<Kind> epilogue;
-};
-
-/// The FP8 loop leaves no registers to spare, so there it is built when it is needed.
-template <typename Kind>
-struct LateFinisher {
-  __device__ __forceinline__ LateFinisher(const MathTask& tile, RingReader& ring,
-                                          ChunkWriter& chunks)
-      : tile(tile), ring(ring), chunks(chunks) {
-    prefetch_row_scales(tile);
-  }
-
-  __device__ __forceinline__ void store(ptx::Sums& sums) {
-    Finisher<Kind> finisher(tile, ring, chunks);
-    apply_row_scales(tile, sums);
-    finisher.store(sums);
-  }
-
-  const MathTask& tile;
-  RingReader& ring;
-  ChunkWriter& chunks;
-};
-
-template <typename Kind>
-__device__ __forceinline__ void run_math_warp(const Block& block, int warp) {
-  Mailbox mailbox(block);
-  RingReader ring(block);
-  ChunkWriter chunks(block);
-  Assignment next = run_norm_tasks<Kind>(block, mailbox, warp);
-  ptx::Sums sums = {};
-  for (std::uint32_t task_number = 1; next.ticket != kNoTicket;
-       ++task_number, next = mailbox.take_as_warp(block.lane)) {
-    if constexpr (Kind::kForm == Form::kExperts) {
-      if (block.combines(next.task))
-        return combine_to_the_end<typename Kind::Element>(block, mailbox, next, warp);
-    }
-    const Task& work = next.task;
-    const auto mark = [&](std::uint64_t TaskRecord::*time) {
-      if (warp == 0 && work.has_tile) block.mark(next.ticket, time);
-    };
-    mark(&TaskRecord::taken_ns);
-
-    const MathTask tile(block, work, warp);
-    std::conditional_t<Kind::kPrecision == Precision::kFp8, LateFinisher<Kind>, Finisher<Kind>>
-        finisher(tile, ring, chunks);
-    if (block.instrumented) {
-      ring.wait_for_next();
-      mark(&TaskRecord::first_data_ns);
-    }
-
-    multiply<Kind>(tile, task_number, ring, sums);
-    mark(&TaskRecord::multiplied_ns);
-
-    if (work.is_finisher) add_partials<Kind::kSums>(tile, ring, sums);
-    mark(&TaskRecord::reduced_ns);
-    spoil_if_poisoned<Kind>(block, sums);
-    if (block.instrumented) {
-      const Probe& probe = block.parameters.probe;
-      if (probe.delays(work.stage, next.ticket)) sleep_ns(probe.delay_ns);
-    }
-    if (work.is_finisher) {
-      finisher.store(sums);
-    } else {
-      store_partial<Kind::kSums>(tile, chunks, sums);
-    }
-    mark(&TaskRecord::stored_ns);
-  }
+/// For each of their threads. The math warps get the rest of what the block starts with.
+template <typename Kind, bool kInstrumented>
+constexpr int helper_registers() {
+  if (Kind::kPrecision != Precision::k16Bit) return kInstrumented ? 72 : 56;
+  return Kind::kForm == Form::kExperts ? 56 : 40;
 }
 
 /// A map's first use would otherwise wait for DRAM.
@@ -158,8 +66,9 @@ __global__ __launch_bounds__(kChainThreads, 1) void chain_kernel(
   __syncwarp();
   ptx::wait_for_cluster();
 
+  constexpr int kHelperRegisters = helper_registers<Kind, kInstrumented>();
   if (warp < kFirstMathWarp) {
-    ptx::shrink_registers<kHelperRegisters<Kind>>();
+    ptx::shrink_registers<kHelperRegisters>();
     if (warp == kScheduler) {
       if (ptx::elect_one()) scheduler.run();
     } else {
@@ -173,7 +82,7 @@ __global__ __launch_bounds__(kChainThreads, 1) void chain_kernel(
       }
     }
   } else {
-    ptx::grow_registers<kMathRegisters<Kind>>();
+    ptx::grow_registers<(3 * kStartingRegisters - kHelperRegisters) / 2>();
     ptx::wait_for_earlier_kernels();
     run_math_warp<Kind>(block, warp - kFirstMathWarp);
   }

@@ -77,7 +77,8 @@ __device__ __forceinline__ void multiply_16_bit(const MathTask& tile, const Prod
   ring.release();
 }
 
-/// Overwrites the first `product_width / 2` sums with the task's product.
+/// Puts the task's product in the first `product_width / 2` sums. With quantised weights they must
+/// be zeros.
 template <typename Kind>
 __device__ __forceinline__ void multiply(const MathTask& tile, std::uint32_t task_number,
                                          RingReader& ring, ptx::Sums& sums) {
@@ -103,10 +104,6 @@ __device__ __forceinline__ void multiply(const MathTask& tile, std::uint32_t tas
       ptx::operand_place((tile.is_swapped ? weights : tokens) + first_row * kBlockRowBytes),
       ptx::operand_place(tile.is_swapped ? tokens : weights),
       0};
-  if constexpr (Kind::kPrecision != Precision::k16Bit) {
-#pragma unroll
-    for (int i = 0; i < Kind::kSums; ++i) sums[i] = 0;
-  }
 #pragma unroll 1
   for (;;) {
     if constexpr (Kind::kPrecision == Precision::kFp8) {

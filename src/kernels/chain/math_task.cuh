@@ -15,13 +15,15 @@ inline constexpr int kMaxChunks = kMaxTileWidth / kChunkColumns;
 
 /// A task as one math warp sees it.
 struct MathTask {
-  __device__ __forceinline__ MathTask(const Block& block, const Task& work, int warp)
+  __device__ __forceinline__ MathTask(const Block& block, const Task& work, int warp,
+                                      bool is_rehearsal)
       : block(block),
         work(work),
         stage(block.stage(work)),
         operands(block.operands(work)),
         warp(warp),
         lane(block.lane),
+        is_rehearsal(is_rehearsal),
         is_swapped(block.is_swapped()),
         is_gated(block.is_gated(work)),
         has_part(warp / 4 < block.warpgroups(work)),
@@ -33,6 +35,7 @@ struct MathTask {
   const StageOperands& operands;
   int warp;
   int lane;
+  bool is_rehearsal;  ///< See rehearsal_of().
   bool is_swapped;
   bool is_gated;
   bool has_part;   ///< Its warpgroup has a part of the tile.
@@ -87,6 +90,7 @@ class ChunkWriter {
 
   /// Every math warp calls this for every task, with the chunks that a warpgroup has.
   __device__ __forceinline__ void begin(const MathTask& tile, int count) {
+    if (tile.is_rehearsal) return;
     next_ = end_ + tile.warp / 4 * count;
     end_ += block_.warpgroups(tile.work) * count;
   }
@@ -97,7 +101,8 @@ class ChunkWriter {
     return ptx::shared_address(block_.shared.chunks[next_ % block_.chunk_buffers()]);
   }
 
-  __device__ __forceinline__ void hand_over() {
+  __device__ __forceinline__ void hand_over(bool is_due = true) {
+    if (!is_due) return;
     block_.shared.chunk_filled[next_++ % block_.chunk_buffers()].arrive_as_warp(block_.lane);
   }
 

@@ -6,8 +6,7 @@
 #pragma once
 
 #include "core/scales.hpp"
-#include "kernels/chain/math_task.cuh"
-#include "kernels/chain/ring.cuh"
+#include "kernels/chain/block_walk.cuh"
 #include "kernels/element.cuh"
 #include "kernels/ptx/wgmma_fp8.cuh"
 
@@ -26,27 +25,29 @@ class Mxfp8Loop {
     to_second_row_ = (tile.is_gated ? kWarpgroupRows : 8) * kBlockRowBytes;
   }
 
+  /// The next block's weights are read while the tensor cores run, before it is known whether they
+  /// have come. If not, they are read again.
   __device__ __forceinline__ void run(ptx::Sums& sums) {
+    BlockWalk<kForm> walk(product_, ring_);
 #pragma unroll 1
-    for (int left = product_.blocks; left > 0;) {
-      ring_.wait_for_next();
-      std::uint32_t offset = ring_.take(product_.slot_depth * product_.block_bytes);
-      // Gathered tokens were not written by TMA, but wgmma reads as TMA does.
-      if constexpr (kForm == Form::kExperts) ptx::fence_shared_for_tma();
-      int blocks = smaller(left, product_.slot_depth);
-      left -= blocks;
+    do {
+      walk.wait();
+      read_weights(walk.offset());
 #pragma unroll 1
       do {
-        read_weights(offset);
+        const std::uint32_t offset = walk.begin();
+        const auto read_next = [&] {
+          walk.look_ahead();
+          read_weights(walk.offset());
+        };
         if constexpr (kDType == DType::kBFloat16) {
-          add_scaled_weights(sums, offset);
+          add_scaled_weights(sums, offset, read_next);
         } else {
-          add_scaled_sums(sums, offset);
+          add_scaled_sums(sums, offset, read_next);
         }
-        offset += product_.block_bytes;
-      } while (--blocks > 0);
-      ring_.release();
-    }
+        walk.release();
+      } while (walk.goes_on());
+    } while (!walk.is_done());
   }
 
  private:
@@ -57,22 +58,33 @@ class Mxfp8Loop {
   __device__ __forceinline__ void read_weights(std::uint32_t offset) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      scale_bytes_[row] = *reinterpret_cast<const std::uint32_t*>(
-          block_.scales_of(offset + row_offset_ + row * to_second_row_));
-    }
+      const std::uint32_t start = offset + row_offset_ + row * to_second_row_;
+      scale_bytes_[row] = *reinterpret_cast<const std::uint32_t*>(block_.scales_of(start));
+      const std::uint32_t first = ptx::shared_address(block_.shared.ring) + start + in_row_;
 #pragma unroll
-    for (int i = 0; i < kSteps * 4; ++i) {
-      const std::uint32_t swizzled = row_offset_ + (in_row_ ^ i / 4 * 16) + i / 2 % 2 * 8;
-      bytes_[i / 4][i % 4] = *reinterpret_cast<const std::uint16_t*>(
-          block_.shared.ring + (offset + i % 2 * to_second_row_) + swizzled);
+      for (int i = 0; i < kSteps * 2; ++i) {
+        bytes_[i / 2][i % 2 * 2 + row] = ptx::load_shared((first ^ i / 2 * 16) + i % 2 * 8);
+      }
     }
   }
 
-  /// Its upper half is the same number in BF16.
-  [[nodiscard]] __device__ __forceinline__ float scale_of(int row, int step) const {
-    const std::uint32_t byte = scale_bytes_[row] >> step / kScaleSteps * 8 & 0xFF;
-    // 2^-127 and NaN both have the mantissa's first bit set.
-    return __uint_as_float(byte << 23 | (byte - 1 >= 254 ? 1U << 22 : 0));
+  /// Scales 2 * half and the next of a row, as BF16.
+  [[nodiscard]] __device__ __forceinline__ __nv_bfloat162 scale_pair(int row, int half) const {
+    constexpr std::uint32_t kLeastPair = 0x00400040;  // 2^-127, which a shift would make zero.
+    const std::uint32_t spread = __byte_perm(scale_bytes_[row], 0, half == 0 ? 0x4140 : 0x4342);
+    const std::uint32_t bits = __vmaxu2(spread << 7, kLeastPair);
+    const auto pair = reinterpret_cast<const __nv_bfloat162&>(bits);
+    return __hfma2(pair, __float2bfloat162_rn(0), pair);  // Byte 255 is NaN, not infinity.
+  }
+
+  __device__ __forceinline__ void decode_scales() {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scales_[i % 2][i / 2] = scale_pair(i % 2, i / 2);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ __nv_bfloat16 scale_of(int row, int step) const {
+    const int number = step / kScaleSteps;
+    return number % 2 == 0 ? scales_[row][number / 2].x : scales_[row][number / 2].y;
   }
 
   __device__ __forceinline__ void expand(int step) {
@@ -82,10 +94,10 @@ class Mxfp8Loop {
       if constexpr (kDType == DType::kBFloat16) {
         constexpr std::uint32_t kUpperHalves = 0x7632;
         const float2 values = unpack<DType::kFloat16>(pair);
-        const std::uint32_t scale = __float_as_uint(scale_of(i % 2, step));
-        pair = ptx::multiply_bfloat_pairs(
-            __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), kUpperHalves),
-            __byte_perm(scale, scale, kUpperHalves));
+        pair = __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), kUpperHalves);
+        const __nv_bfloat162 scaled = __hmul2_rn(reinterpret_cast<const __nv_bfloat162&>(pair),
+                                                 __bfloat162bfloat162(scale_of(i % 2, step)));
+        pair = reinterpret_cast<const std::uint32_t&>(scaled);
       }
       held_[step][i] = pair;
     }
@@ -102,7 +114,10 @@ class Mxfp8Loop {
   }
 
   /// The second half is expanded while the first is multiplied.
-  __device__ __forceinline__ void add_scaled_weights(ptx::Sums& sums, std::uint32_t offset) {
+  template <typename Meanwhile>
+  __device__ __forceinline__ void add_scaled_weights(ptx::Sums& sums, std::uint32_t offset,
+                                                     Meanwhile while_multiplying) {
+    decode_scales();
     ptx::pin<kWidth / 2>(sums);
 #pragma unroll
     for (int first = 0; first < kSteps; first += kSteps / 2) {
@@ -113,11 +128,15 @@ class Mxfp8Loop {
       for (int step = first; step < first + kSteps / 2; ++step) start(sums, offset, step, true);
       ptx::wgmma_commit();
     }
+    while_multiplying();
     ptx::wgmma_wait<0>();
     ptx::pin<kWidth / 2>(sums);
   }
 
-  __device__ __forceinline__ void add_scaled_sums(ptx::Sums& sums, std::uint32_t offset) {
+  template <typename Meanwhile>
+  __device__ __forceinline__ void add_scaled_sums(ptx::Sums& sums, std::uint32_t offset,
+                                                  Meanwhile while_multiplying) {
+    decode_scales();
     float unscaled[kWidth / 2];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) expand(step);
@@ -127,7 +146,9 @@ class Mxfp8Loop {
       start(unscaled, offset, step, false);
       start(unscaled, offset, step + 1, true);
       ptx::wgmma_commit();
-      const float scales[] = {scale_of(0, step), scale_of(1, step)};
+      if (step == 0) while_multiplying();
+      const float scales[] = {__bfloat162float(scale_of(0, step)),
+                              __bfloat162float(scale_of(1, step))};
       ptx::wgmma_wait<0>();
       ptx::pin<kWidth / 2>(unscaled);
 #pragma unroll
@@ -143,7 +164,8 @@ class Mxfp8Loop {
   std::uint32_t in_row_;
   std::uint32_t to_second_row_;
   std::uint32_t scale_bytes_[2];
-  std::uint16_t bytes_[kSteps][4];
+  __nv_bfloat162 scales_[2][2];
+  std::uint32_t bytes_[kSteps][4];  ///< Two in each.
   std::uint32_t held_[kSteps][4];
 };
 

@@ -11,7 +11,7 @@ namespace tilepipe::kernels {
 template <typename Kind>
 __device__ __forceinline__ Assignment run_norm_tasks(const Block& block, Mailbox& mailbox,
                                                      int warp) {
-  static_assert(kNormWarps == kMathWarps && kMaxNormRows == kNormWarps);
+  static_assert(kNormWarps == kMathWarps);
   const ChainParameters& parameters = block.parameters;
   for (;;) {
     const Assignment next = mailbox.take_as_warp(block.lane);

@@ -117,6 +117,10 @@ class RingWriter {
     }
   }
 
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t next_slot() const {
+    return cursor_.number;
+  }
+
   /// After this the other block of the cluster has no arrival left to make here.
   __device__ __forceinline__ void drain() {
 #pragma unroll 1
@@ -160,21 +164,34 @@ class RingReader {
         lane_(block.lane),
         is_releaser_(block.lane < block.schedule().cluster_size) {}
 
-  [[nodiscard]] __device__ __forceinline__ bool is_next_filled() const {
-    const std::uint32_t number = cursor_.number;
+  /// With `taken`, these two mean the slot that was taken last.
+  [[nodiscard]] __device__ __forceinline__ bool is_next_filled(int taken = 0) const {
+    const std::uint32_t number = cursor_.number - taken;
     return __all_sync(~0U, shared_.slot_filled[lane_ % kLoaders][number % kRingSlots].has_passed(
                                number / kRingSlots));
   }
 
-  __device__ __forceinline__ void wait_for_next() const {
-    wait_for_slot(shared_.slot_filled[kInputSide], cursor_.number);
-    wait_for_slot(shared_.slot_filled[kWeightSide], cursor_.number);
+  __device__ __forceinline__ void wait_for_next(int taken = 0) const {
+    wait_for_slot(shared_.slot_filled[kInputSide], cursor_.number - taken);
+    wait_for_slot(shared_.slot_filled[kWeightSide], cursor_.number - taken);
   }
 
   /// Moves on to the next slot, which must be filled, and returns its offset in the ring.
   __device__ __forceinline__ std::uint32_t take(std::uint32_t bytes) {
     return cursor_.advance(bytes).offset;
   }
+
+  /// The same ahead of the wait, and with no branch. If it is not due, `otherwise` is returned.
+  __device__ __forceinline__ std::uint32_t take_early(std::uint32_t bytes, bool is_due,
+                                                      std::uint32_t otherwise) {
+    RingCursor moved = cursor_;
+    const std::uint32_t offset = moved.advance(bytes).offset;
+    cursor_ = {is_due ? moved.number : cursor_.number, is_due ? moved.offset : cursor_.offset};
+    return is_due ? offset : otherwise;
+  }
+
+  /// Forgets the slots that a rehearsal took.
+  __device__ __forceinline__ void start_over() { cursor_ = {}; }
 
   /// Gives back the slot taken last, or the one `age` before it. Either block may load into both,
   /// so both are told.
@@ -186,10 +203,10 @@ class RingReader {
   }
 
   /// For a slot that plain loads have read: its refill must not overtake them.
-  __device__ __forceinline__ void release_after_reading() const {
+  __device__ __forceinline__ void release_after_reading(bool is_due) const {
     ptx::fence_shared_for_tma();
     __syncwarp();
-    release();
+    release(/*age=*/0, is_due);
   }
 
   /// Keeps the ring moving for a warp that has no use for these slots.

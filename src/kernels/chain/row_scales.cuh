@@ -3,6 +3,7 @@
 
 #include "kernels/chain/math_task.cuh"
 #include "kernels/chain/scale_loaders.cuh"
+#include "kernels/ptx/prefetch.cuh"
 
 namespace tilepipe::kernels {
 

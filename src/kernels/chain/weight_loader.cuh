@@ -131,6 +131,9 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
       __syncwarp();
       if (k >= ask_from) ask_from = work.k_end;
     };
+    const std::uint32_t first_slot = ring.next_slot();
+    bool is_waiting = kForm == Form::kChain && stage.plan.waiting_window_kib != 0 &&
+                      (first_slot == 0 || block.schedule().row_tiles == 1);
     const Gatherer<kWeightSide> gatherer(block, work);
     const WeightScaleLoader<Kind::kPrecision> load_scales(block, work);
     const auto gather = [&](std::uint32_t slot, ptx::Barrier& filled, int k, int blocks) {
@@ -138,7 +141,15 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
       load_scales(slot, filled, k, blocks);
     };
     with_weight_boxes<kForm>(block, work, [&](auto boxes) {
-      ring.stream(work, work.k_begin, work.k_end, weights, boxes, ask_in_time, gather);
+      const auto before_slot = [&](int k) {
+        ask_in_time(k);
+        if (!is_waiting) return;
+        ptx::Barrier& input = block.shared.slot_filled[kInputSide][first_slot % kRingSlots];
+        is_waiting = !__any_sync(~0U, input.has_passed(first_slot / kRingSlots));
+        ring.set_window(1024 *
+                        (is_waiting ? stage.plan.waiting_window_kib : stage.plan.window_kib));
+      };
+      ring.stream(work, work.k_begin, work.k_end, weights, boxes, before_slot, gather);
     });
 
     const auto leave_to_input_loader = [&](int slots, int bytes) {

@@ -108,6 +108,13 @@ __device__ __forceinline__ int uniform(int value) {
   return __shfl_sync(~0U, value, 0);
 }
 
+/// The lane's number, from which nothing is worked out ahead of this point.
+__device__ __forceinline__ int fresh_lane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 /// Makes this thread's new barriers usable by the cluster once it has met.
 __device__ __forceinline__ void publish_barriers() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);

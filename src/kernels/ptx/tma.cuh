@@ -141,10 +141,6 @@ __device__ __forceinline__ void load_word(std::uint32_t target, const void* sour
                : "memory");
 }
 
-__device__ __forceinline__ void prefetch_line(const void* source) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
-}
-
 /// 16 bytes, past L1. A predicate rather than a branch lets many be in flight.
 __device__ __forceinline__ uint4 load_or_zero(const void* source, bool is_wanted) {
   uint4 piece{};
@@ -169,6 +165,13 @@ __device__ __forceinline__ void load_bytes(std::uint32_t target, const void* sou
           "r"(target),
       "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(barrier.address())
       : "memory");
+}
+
+/// 16 bits, in a register of their own.
+__device__ __forceinline__ std::uint32_t load_shared(std::uint32_t source) {
+  std::uint32_t bits;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(source) : "memory");
+  return bits;
 }
 
 __device__ __forceinline__ void store_shared(std::uint32_t target, std::uint16_t bits) {

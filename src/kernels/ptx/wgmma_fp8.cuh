@@ -53,9 +53,10 @@ __device__ __forceinline__ void pin_held(std::uint32_t (&a)[4]) {
   asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
 }
 
-/// Two bytes as two FP16 values. Every code has one, NaN and infinity too.
+/// The lower two bytes as two FP16 values. Every code has one, NaN and infinity too.
 template <Fp8Format kFormat>
-__device__ __forceinline__ std::uint32_t expand_to_halves(std::uint16_t bytes) {
+__device__ __forceinline__ std::uint32_t expand_to_halves(std::uint32_t word) {
+  const auto bytes = static_cast<std::uint16_t>(word);
   std::uint32_t pair;
   if constexpr (kFormat == Fp8Format::kE4M3) {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
@@ -63,12 +64,6 @@ __device__ __forceinline__ std::uint32_t expand_to_halves(std::uint16_t bytes) {
     asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(bytes));
   }
   return pair;
-}
-
-__device__ __forceinline__ std::uint32_t multiply_bfloat_pairs(std::uint32_t a, std::uint32_t b) {
-  std::uint32_t product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
 }
 
 }  // namespace tilepipe::ptx
