@@ -70,7 +70,7 @@ std::string to_trace_events(const std::vector<TracedStage>& stages) {
       if (is_whole(times)) origin_ns = std::min(origin_ns, times.asked_ns);
     }
   }
-  std::string text = R"({"displayTimeUnit":"ns","traceEvents":[)";
+  std::string text = R"({"displayTimeUnit":"ns","otherData":{"format_version":1},"traceEvents":[)";
   for (int stage = 0; stage < std::ssize(stages); ++stage) {
     add_stage(text, stage + 1, stages[stage], origin_ns);
   }

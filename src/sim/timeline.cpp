@@ -27,7 +27,8 @@ double to_whole_ns(double time_us) {
 }  // namespace
 
 std::string to_trace_events(const Timeline& timeline, std::string_view device_noun) {
-  std::string text = R"({"displayTimeUnit":"ns","otherData":{"simulated":true},"traceEvents":[)";
+  std::string text =
+      R"({"displayTimeUnit":"ns","otherData":{"format_version":1,"simulated":true},"traceEvents":[)";
   const char* separator = "\n";
   const auto next_event = [&] {
     return std::back_inserter(text += std::exchange(separator, ",\n"));

@@ -10,7 +10,8 @@ namespace {
 
 // A trace may have millions of events, so they go straight to text and not through a JSON tree.
 
-constexpr std::string_view kEventsBegin = R"({"displayTimeUnit":"ns","traceEvents":[)";
+constexpr std::string_view kEventsBegin =
+    R"({"displayTimeUnit":"ns","otherData":{"format_version":1},"traceEvents":[)";
 constexpr std::string_view kEventsEnd = "\n]}\n";
 
 struct Process {

@@ -183,6 +183,7 @@ TEST(Pipeline, SerialStagesFollowOneAnotherAndTheTraceHasEveryTile) {
   }
   EXPECT_THROW((void)pipeline.times(2), InvalidArgument);
   const std::string trace = pipeline.trace();
+  EXPECT_THAT(trace, HasSubstr(R"("format_version":1)"));
   EXPECT_THAT(trace, HasSubstr(R"x("name":"stage 0 (a \u0022b\u0022\u000a)")x"));
   EXPECT_EQ(std::ranges::count(trace, 'X'), 2 * 3 * 3);
 }

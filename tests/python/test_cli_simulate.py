@@ -100,7 +100,9 @@ def test_a_machine_file_sets_the_links(cli, tmp_path):
 def test_the_trace_shows_every_device_up_to_its_end(cli, tmp_path, strategy):
     flags = ["--gpus", 4, "--strategy", strategy]
     report = report_of(cli, *SMALL, *flags, "--trace", tmp_path / "trace.json")
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    file = json.loads((tmp_path / "trace.json").read_text())
+    assert file["otherData"] == {"format_version": 1, "simulated": True}
+    events = file["traceEvents"]
     titles = {event["args"]["name"] for event in events if event["name"] == "process_name"}
     assert titles == {f"simulated GPU {index}" for index in range(4)}
     tracks, ends_us = defaultdict(list), [0] * 4

@@ -20,7 +20,9 @@ def trace(cli, device, *arguments, **options):
 def report_and_slices(cli, device, folder, *arguments):
     process = trace(cli, device, "--json", "-", "--output", folder / "trace.json", *arguments)
     assert process.returncode == 0, process.stderr
-    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    file = json.loads((folder / "trace.json").read_text())
+    assert file["otherData"] == {"format_version": 1}
+    events = file["traceEvents"]
     return json.loads(process.stdout), [event for event in events if event["ph"] == "X"]
 
 
