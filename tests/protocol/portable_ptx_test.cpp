@@ -3,8 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <fstream>
-#include <iterator>
 
 #include "ptx_kernel.hpp"
 
@@ -20,15 +18,7 @@ constexpr std::string_view kReadReply = "clusterlaunchcontrol.query_cancel.is_ca
 constexpr std::string_view kProxyFence = "fence.proxy.async.shared::cta";
 constexpr std::string_view kSetUp = "mbarrier.init";
 
-/// `from` leads to `to`, but only by way of `via`.
-struct Order {
-  std::string_view name;
-  std::string_view from;
-  std::string_view via;
-  std::string_view to;
-};
-
-constexpr auto kOrders = std::to_array<Order>({
+constexpr auto kOrders = std::to_array<Rule>({
     {"all results are stored before the release", kStoreResult, kBlockMeets, "st.release.gpu"},
     {"the block meets between an acquire and its copies", "ld.acquire.gpu", kBlockMeets, kCopy},
     {"copies land before they are read", "cp.async.commit_group", kCopiesLanded, "ldmatrix"},
@@ -43,19 +33,12 @@ constexpr auto kOrders = std::to_array<Order>({
 });
 
 const PtxKernel& portable_kernel() {
-  static const PtxKernel kernel = [] {
-    std::ifstream file(PORTABLE_PTX_FILE);
-    return PtxKernel(std::string(std::istreambuf_iterator<char>(file), {}),
-                     "portable_chain_kernel");
-  }();
+  static const PtxKernel kernel(read_ptx(PORTABLE_PTX_FILE), "portable_chain_kernel");
   return kernel;
 }
 
 TEST(PortablePtx, KeepsEveryOrder) {
-  for (const Order& order : kOrders) {
-    EXPECT_TRUE(portable_kernel().has_path(order.from, order.to)) << order.name;
-    EXPECT_FALSE(portable_kernel().has_path(order.from, order.to, order.via)) << order.name;
-  }
+  for (const Rule& rule : kOrders) EXPECT_TRUE(portable_kernel().keeps(rule)) << rule.name;
 }
 
 TEST(PortablePtx, ReadsNeitherStaleDataNorTheNumberOfACancelledBlock) {

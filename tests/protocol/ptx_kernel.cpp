@@ -1,6 +1,8 @@
 #include "ptx_kernel.hpp"
 
 #include <algorithm>
+#include <fstream>
+#include <iterator>
 #include <map>
 #include <sstream>
 #include <stdexcept>
@@ -39,6 +41,11 @@ std::vector<std::string> words_of(std::string statement) {
 }
 
 }  // namespace
+
+std::string read_ptx(const char* path) {
+  std::ifstream file(path);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
 
 PtxKernel::PtxKernel(std::string_view ptx, std::string_view name) {
   std::map<std::string, std::size_t> labels;

@@ -8,6 +8,16 @@
 
 namespace tilepipe::protocol {
 
+/// `from` leads to `to`, but only by way of `via`.
+struct Rule {
+  std::string_view name;
+  std::string_view from;
+  std::string_view via;
+  std::string_view to;
+};
+
+std::string read_ptx(const char* path);
+
 /// An instruction is named by the start of its text, without the predicate and with single spaces.
 class PtxKernel {
  public:
@@ -20,6 +30,10 @@ class PtxKernel {
   /// may go either way, and a predicated `avoided` may be skipped.
   [[nodiscard]] bool has_path(std::string_view from, std::string_view to,
                               std::string_view avoided = {}) const;
+
+  [[nodiscard]] bool keeps(const Rule& rule) const {
+    return has_path(rule.from, rule.to) && !has_path(rule.from, rule.to, rule.via);
+  }
 
  private:
   struct Instruction {

@@ -3,8 +3,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <fstream>
-#include <iterator>
+#include <algorithm>
+#include <array>
 
 #include "ptx_kernel.hpp"
 
@@ -24,14 +24,6 @@ constexpr std::string_view kAcquire = "ld.acquire.gpu";
 constexpr std::string_view kLoadTile = "cp.async.bulk.tensor.2d.shared::cluster.global";
 constexpr std::string_view kLoadSums = "cp.async.bulk.shared::cluster.global";
 
-/// `from` leads to `to`, but only by way of `via`.
-struct Rule {
-  std::string_view name;
-  std::string_view from;
-  std::string_view via;
-  std::string_view to;
-};
-
 constexpr std::array kRules{
     Rule{"writers fence before the barrier", kWriteShared, kSharedFence, kArrive},
     Rule{"stores are committed before the wait", kStore, kCommit, kAnyWait},
@@ -49,17 +41,14 @@ constexpr auto kForbidden = std::to_array<std::string_view>(
      "ld.global.nc"});
 
 std::string compiled_ptx() {
-  std::ifstream file(PTX_FILE);
-  return {std::istreambuf_iterator<char>(file), {}};
+  return read_ptx(PTX_FILE);
 }
 
 std::vector<std::string_view> broken_rules(const std::string& ptx) {
   const PtxKernel kernel(ptx, "chain_kernel");
   std::vector<std::string_view> broken;
   for (const Rule& rule : kRules) {
-    if (!kernel.has_path(rule.from, rule.to) || kernel.has_path(rule.from, rule.to, rule.via)) {
-      broken.push_back(rule.name);
-    }
+    if (!kernel.keeps(rule)) broken.push_back(rule.name);
   }
   for (const std::string_view instruction : kForbidden) {
     if (kernel.has(instruction)) broken.push_back(instruction);
@@ -106,8 +95,7 @@ TEST(PtxOrder, APipelineStagePushesBehindOneSystemFence) {
        {Rule{"the block waits for its tile", "ld.acquire.sys", "bar.sync", kWork},
         Rule{"the block is done before the fence", kWork, "bar.sync", "fence"},
         Rule{"a system fence precedes a push", kWork, "fence.acq_rel.sys", kPush}}) {
-    EXPECT_TRUE(kernel.has_path(rule.from, rule.to)) << rule.name;
-    EXPECT_FALSE(kernel.has_path(rule.from, rule.to, rule.via)) << rule.name;
+    EXPECT_TRUE(kernel.keeps(rule)) << rule.name;
   }
   EXPECT_FALSE(kernel.has_path(kPush, "fence")) << "all pushes share the fence";
 }
