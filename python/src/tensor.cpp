@@ -228,7 +228,7 @@ ConstMatrix Tensor::matrix(std::string_view rule) const {
 }
 
 ConstVector Tensor::vector() const {
-  if (rank_ != 1) refuse_shape("a bias must have one dimension");
+  if (rank_ != 1) refuse_shape("it must have one dimension");
   return {data_, size(0), stride(0)};
 }
 

@@ -37,6 +37,7 @@ def cast(dtype: torch.dtype, *operands: Any) -> list[Any]:
 def normalize_first(x: Tensor, norm_weight: Any, norm_eps: float) -> tuple[Tensor, Any]:
     """Applies the norm to an FP32 `x` before the cast, which could overflow FP16 otherwise."""
     fits = isinstance(norm_weight, Tensor) and norm_weight.shape == x.shape[-1:]
+    fits = fits and hasattr(norm_eps, "__float__")
     if not fits or x.dtype != torch.float32 or norm_weight.dtype not in WIDE_DTYPES:
         return x, norm_weight
     return x * (x.square().mean(-1, keepdim=True) + norm_eps).rsqrt() * norm_weight, None

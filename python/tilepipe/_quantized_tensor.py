@@ -1,6 +1,7 @@
 """An FP8 weight with its scales."""
 
 import operator
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from tilepipe._recipes import (
 
 _LABEL = "tilepipe.QuantizedTensor:"
 _PICKLE_VERSION = 1
+_Index = int | slice | EllipsisType
 
 
 class QuantizedTensor:
@@ -115,9 +117,12 @@ class QuantizedTensor:
     def __len__(self) -> int:
         return len(self._data)
 
-    def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> "QuantizedTensor":
+    def __getitem__(self, key: _Index | tuple[_Index, ...]) -> "QuantizedTensor":
         """A view. An int picks an expert, and a slice must not cut through a block."""
-        keys = key if isinstance(key, tuple) else (key,)
+        keys: tuple[Any, ...] = key if isinstance(key, tuple) else (key,)
+        if dots := [place for place, each in enumerate(keys) if each is ...]:
+            whole = (slice(None),) * (len(self.shape) - len(keys) + 1)
+            keys = (*keys[: dots[0]], *whole, *keys[dots[0] + 1 :])
         if len(keys) > len(self.shape):
             raise IndexError(f"{_LABEL} got {len(keys)} indices for the shape {list(self.shape)}")
         scale_keys = tuple(self._scale_key(dim, each) for dim, each in enumerate(keys))

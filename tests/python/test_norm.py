@@ -125,6 +125,7 @@ def test_a_graph_follows_new_input(gpu_backend):
     [
         ({"norm_weight": torch.ones(127).bfloat16()}, ValueError, "norm_weight has 127 values"),
         ({"norm_weight": torch.ones(128)}, TypeError, "norm_weight is torch.float32"),
+        ({"norm_weight": torch.ones(1, 128).bfloat16()}, ValueError, "but it must have one dim"),
         ({"norm_eps": -1.0}, ValueError, "norm_eps is -1"),
         ({"norm_eps": float("nan")}, ValueError, "norm_eps is nan"),
         ({"norm_eps": "small"}, TypeError, "norm_eps is of type str"),

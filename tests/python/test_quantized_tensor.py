@@ -112,6 +112,7 @@ def test_views_keep_their_values(device, recipe):
     whole = quantized.dequantize()
     every = slice(None)
     keys = [-1, slice(1, 2), (0, slice(128, None)), (every, slice(-128), slice(128, 999))]
+    keys += [..., (..., slice(128)), (1, ..., slice(128, None)), (0, every, every, ...)]
     for key in [*keys, (1, slice(5, 5))]:
         assert torch.equal(quantized[key].dequantize(), whole[key]), key
     for part, wide in [(quantized, whole), (quantized[1], whole[1])]:
