@@ -20,7 +20,7 @@ struct Surcharge {
 
 Surcharge surcharge(Precision precision) {
   if (precision == Precision::kFp8) return {0, 0.3, 0.3, 0.8};
-  return precision == Precision::kMxfp8 ? Surcharge{0.1, 0.1, 0.6, 0} : Surcharge{};
+  return precision == Precision::kMxfp8 ? Surcharge{0.35, 0.3, 0.9, 0} : Surcharge{};
 }
 
 /// The share of tiles that get each operand from a load shared with a partner.
