@@ -49,6 +49,7 @@ TEST(FindFlaw, NamesAStageFieldThatIsJustOutOfRange) {
   expect_stage_flaw({.group_rows = 0}, "group_rows is 0");
   expect_stage_flaw({.window_kib = 0}, "window_kib is 0");
   expect_stage_flaw({.window_kib = 193}, "window_kib is 193");
+  expect_stage_flaw({.waiting_window_kib = -1}, "waiting_window_kib is -1");
   expect_stage_flaw({.stagger_slots = 4}, "stagger_slots is 4");
 }
 

@@ -29,6 +29,7 @@ StagePlan random_stage(Draw& draw, const Plan& plan, const LayerShape& layer) {
   stage.pairing = draw.one_of({Pairing::kSharedWeights, Pairing::kSharedTokens});
   stage.stream_weights = draw.one_in(2);
   stage.window_kib = draw.between(1, kRingBytes / 1024);
+  stage.waiting_window_kib = draw.between(0, kRingBytes / 1024);
   stage.stagger_slots = draw.between(0, 2);
   return stage;
 }

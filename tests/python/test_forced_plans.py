@@ -41,6 +41,7 @@ def random_stage(draw, plan, tokens, inputs, width_step):
         "pairing": draw.choice(["shared_weights", "shared_tokens"]),
         "stream_weights": draw.choice([False, True]),
         "window_kib": draw.choice([1, draw.randint(2, 191), 192]),
+        "waiting_window_kib": draw.choice([0, 1, 56]),
         "stagger_slots": draw.randrange(min(RING_SLOTS, blocks_in_ring // slot_depth)),
     }
 

@@ -132,6 +132,7 @@ def random_stage(draw, plan, tokens, inputs, widths):
         "group_rows": plan["cluster_size"] * draw.choice([1, 2, 3, 8]),
         "pairing": draw.choice(["shared_weights", "shared_tokens"]),
         "window_kib": draw.choice([1, draw.randint(2, 191), 192]),
+        "waiting_window_kib": draw.choice([0, 1, 56]),
         "stagger_slots": draw.randrange(slots),
     }
 
