@@ -34,6 +34,8 @@ struct PortableKernel {
   const void* function = nullptr;
   bool starts_early = false;
   bool has_launch_control = false;
+  int wide_slots = 0;
+  int shared_bytes = 0;
 };
 
 /// What the library keeps for one GPU.
@@ -71,17 +73,25 @@ class GpuState {
   }
 
   /// The same.
-  const PortableKernel& portable_kernel() {
+  const PortableKernel& portable_kernel(int ordinal) {
     std::call_once(has_portable_, [&] {
       const RelaxedCapture relaxed;
       const void* function = kernels::portable::chain_kernel();
       cudaFuncAttributes attributes{};
       require(cudaFuncGetAttributes(&attributes, function), "loading the portable kernel");
-      require(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                   kernels::portable::kSharedBytes),
+      int room = 0;
+      require(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal),
               "loading the portable kernel");
+      namespace portable = kernels::portable;
+      const int more_slots = smaller((room - portable::kSharedBytes) / portable::kWideSlotBytes,
+                                     portable::kMostWideSlots - portable::kFewestWideSlots);
       portable_ = {function, attributes.ptxVersion >= kHopperCapability,
-                   attributes.ptxVersion >= kBlackwellCapability};
+                   attributes.ptxVersion >= kBlackwellCapability,
+                   portable::kFewestWideSlots + more_slots,
+                   portable::kSharedBytes + more_slots * portable::kWideSlotBytes};
+      require(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   portable_.shared_bytes),
+              "loading the portable kernel");
     });
     return portable_;
   }
@@ -225,9 +235,10 @@ void launch(const LaunchRequest& request) {
 
 void launch_portable(const LaunchRequest& request) {
   const int gpu = request.execution.device.gpu;
-  const PortableKernel& kernel = state_of(gpu).portable_kernel();
+  const PortableKernel& kernel = state_of(gpu).portable_kernel(gpu);
 
   kernels::portable::Parameters parameters{};
+  parameters.wide_slots = kernel.wide_slots;
   parameters.rules = ticket_rules(request, 1);
   // Permits need a block for each ticket, which would take every SM in spite of a limit.
   parameters.draws_by_permit = kernel.has_launch_control && !request.workers &&
@@ -238,7 +249,7 @@ void launch_portable(const LaunchRequest& request) {
   prepare_signals(request, parameters);
   std::array<void*, 1> arguments{&parameters};
   launch_grid(request, parameters.rules,
-              {kernel.function, kernels::portable::kThreads, kernels::portable::kSharedBytes,
+              {kernel.function, kernels::portable::kThreads, kernel.shared_bytes,
                kernel.starts_early, std::nullopt},
               arguments.data());
 }

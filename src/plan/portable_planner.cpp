@@ -14,9 +14,10 @@ constexpr double kPortableTaskUs = 5;
 constexpr double kHandOverUs = 1.5;
 constexpr double kPartialBytesPerUs = 18e3;
 
-/// Here the window is how far a tile prefetches into L2 before it waits. Twice as much gains
-/// 1% on an H100, but would overfill the L2 of smaller GPUs.
+/// Here the window is how far a tile prefetches into L2 before it waits. Twice as much gains 1% on
+/// an H100, but only GPUs with many SMs have the L2 for it.
 constexpr int kPrefetchKib = 64;
+constexpr int kManySms = 100;
 constexpr int kShortestPieceBlocks = 4;
 
 /// One K block of the smallest shape that holds the tile. The low shapes wait for DRAM's latency,
@@ -62,7 +63,7 @@ std::vector<EstimatedStage> ranked_stages(const Plan& layout, const ChainShape& 
   const int step = layout.is_swapped() ? kTileRows : tile_width_step(layer);
   StagePlan stage{.group_rows = 2048 / layout.tile_tokens(),
                   .stream_weights = shape.tokens <= 1024,
-                  .window_kib = kPrefetchKib};
+                  .window_kib = sms >= kManySms ? 2 * kPrefetchKib : kPrefetchKib};
   std::vector<EstimatedStage> stages;
   for (stage.tile_width = is_low ? kTileRows : kMaxTileWidth; stage.tile_width >= step;
        stage.tile_width -= step) {

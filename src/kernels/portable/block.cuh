@@ -15,7 +15,6 @@ inline constexpr int kPieceBytes = 16;
 inline constexpr int kPieceValues = kPieceBytes / kElementBytes;
 
 struct SharedStorage {
-  alignas(128) std::uint8_t buffer[kBufferBytes];
   Task task;
   int ticket;  ///< kNoTicket tells the block to leave.
   int rank;
@@ -27,6 +26,8 @@ struct SharedStorage {
   /// The main loop has no registers to spare for these.
   TicketSource tickets;
   ptx::LaunchControl launch_control;
+  /// It runs on into whatever shared memory the launch has beyond kSharedBytes.
+  alignas(1024) std::uint8_t buffer[kBufferBytes];
 };
 static_assert(sizeof(SharedStorage) <= kSharedBytes);
 

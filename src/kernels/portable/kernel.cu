@@ -137,7 +137,7 @@ __device__ __forceinline__ void begin_record(const Block& block) {
 
 __global__ __launch_bounds__(kThreads, 1) void portable_chain_kernel(
     const __grid_constant__ Parameters parameters) {
-  extern __shared__ __align__(128) std::uint8_t shared_bytes[];
+  extern __shared__ __align__(1024) std::uint8_t shared_bytes[];
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_bytes);
   Block block{parameters, shared};
 

@@ -10,11 +10,12 @@
 namespace tilepipe::kernels::portable {
 
 inline constexpr int kRoundBytes = kThreads * kPieceBytes;
-inline constexpr int kRounds = kSlotWeightBytes / kRoundBytes;
+inline constexpr int kWeightRounds = kWide.weight_bytes() / kRoundBytes;
+inline constexpr int kTokenRounds = kWide.tokens * kBlockRowBytes / kRoundBytes;
 
-/// Where a piece lies among rows of `row_pieces`, which is 4 or a multiple of 8.
+/// Where a piece lies among rows of `row_pieces`, which is a multiple of 8.
 __device__ __forceinline__ std::uint32_t swizzled(int row, int piece, int row_pieces) {
-  return (row * row_pieces + (piece ^ (row_pieces == 4 ? row / 2 % 4 : row % 8))) * kPieceBytes;
+  return (row * row_pieces + (piece ^ row % 8)) * kPieceBytes;
 }
 
 /// Rows past the tile's edge are not loaded: they reach only sums that are never stored.
@@ -24,10 +25,11 @@ class Loader {
   __device__ __forceinline__ Loader(const Block& block, const Tile& tile, const Pass& pass, int k,
                                     int steps) {
     const Shape shape = pass.shape;
-    const Place token = place_of(ptx::thread_number(), shape.depth());
+    slots_ = tile.slots(shape);
+    const Place token = place_of(ptx::thread_number(), kBlockK);
     const bool transposed = tile.product().transposed;
-    const Place weight = place_of(ptx::thread_number(), transposed ? shape.width : shape.depth());
-    token_target_ = block.buffer_address() + kSlotWeightBytes + token.offset;
+    const Place weight = place_of(ptx::thread_number(), transposed ? shape.width : kBlockK);
+    token_target_ = block.buffer_address() + shape.weight_bytes() + token.offset;
     weight_start_ = block.buffer_address() + ptx::thread_number() * kPieceBytes;
     weight_swizzle_ = weight.offset ^ ptx::thread_number() * kPieceBytes;
     policy_ = ptx::copy_policy(__any_sync(~0U, tile.stage().plan.stream_weights));
@@ -37,28 +39,36 @@ class Loader {
 
     int k_left = tile.product().inputs - k;
 #pragma unroll 1
-    for (int slot = 0; slot + 1 < shape.slots(); ++slot, k_left -= shape.depth()) {
+    for (int slot = 0; slot + 1 < slots_; ++slot, k_left -= kBlockK) {
       if (slot == steps) stop();
       const int start = slot * shape.slot_bytes();
       const int token_values = max(0, min(k_left - token.value, kPieceValues));
 #pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
+      for (int round = 0; round < kWeightRounds; ++round) {
+        if (round == kWeightRounds / 2 && shape.width < kWide.width) break;
         const int weight_values = !transposed                     ? token_values
                                   : weight.row_in(round) < k_left ? piece_values
                                                                   : 0;
         ptx::copy_part_if(has_weights(round), weight_target(start, round),
                           weights_[round] + slot * weight_step_, weight_values * kElementBytes,
                           policy_);
+      }
+#pragma unroll
+      for (int round = 0; round < kTokenRounds; ++round) {
+        if (round == 1 && shape.tokens == kFewTokens.tokens) break;
         ptx::copy_part_if(has_tokens(round), token_target(start, round),
-                          tokens_[round] + slot * shape.depth(), token_values * kElementBytes);
+                          tokens_[round] + slot * kBlockK, token_values * kElementBytes);
       }
       ptx::close_copy_group();
     }
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      weights_[round] += (shape.slots() - 1) * weight_step_;
-      tokens_[round] += (shape.slots() - 1) * shape.depth();
-    }
+    for (const std::uint16_t*& source : weights_) source += (slots_ - 1) * weight_step_;
+#pragma unroll
+    for (const std::uint16_t*& source : tokens_) source += (slots_ - 1) * kBlockK;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int slots() const {
+    return slots_;
   }
 
   /// Later copies do nothing.
@@ -66,14 +76,23 @@ class Loader {
     rounds_ = 0;
   }
 
-  /// One round of the next slot's copies, into the slot that begins `start` bytes into the ring.
-  template <Shape kShape, bool kTransposed>
-  __device__ __forceinline__ void copy_round(int round, std::uint32_t start) {
-    ptx::copy_if(has_weights(round), weight_target(start, round), weights_[round], policy_);
-    weights_[round] += kTransposed ? weight_step_ : kShape.depth();
-    if (kSlotWeightBytes + round * kRoundBytes >= kShape.slot_bytes()) return;
-    ptx::copy_if(has_tokens(round), token_target(start, round), tokens_[round]);
-    tokens_[round] += kShape.depth();
+  /// One of kParts of the next K block's copies, into the slot `start` bytes into the ring.
+  template <Shape kShape, bool kTransposed, int kParts>
+  __device__ __forceinline__ void copy_part(int part, std::uint32_t start) {
+    constexpr int kForWeights = kShape.weight_bytes() / kRoundBytes;
+    constexpr int kForBoth = ceil_div(kShape.slot_bytes(), kRoundBytes);
+#pragma unroll
+    for (int round = 0; round < kForWeights; ++round) {
+      if (round * kParts / kForBoth != part) continue;
+      ptx::copy_if(has_weights(round), weight_target(start, round), weights_[round], policy_);
+      weights_[round] += kTransposed ? weight_step_ : kBlockK;
+    }
+#pragma unroll
+    for (int round = 0; round < kForBoth - kForWeights; ++round) {
+      if ((kForWeights + round) * kParts / kForBoth != part) continue;
+      ptx::copy_if(has_tokens(round), token_target(start, round), tokens_[round]);
+      tokens_[round] += kBlockK;
+    }
   }
 
  private:
@@ -111,7 +130,7 @@ class Loader {
     return rounds_ & 1U << round;
   }
   [[nodiscard]] __device__ __forceinline__ std::uint32_t has_tokens(int round) const {
-    return rounds_ & 1U << (kRounds + round);
+    return rounds_ & 1U << (kWeightRounds + round);
   }
 
   /// An expert's first layer gathers its tokens from their rows of x.
@@ -123,12 +142,12 @@ class Loader {
     const Strided& input = tile.product().input;
     const int rows = smaller(tile.work.rows - pass.row, pass.shape.tokens);
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
+    for (int round = 0; round < kTokenRounds; ++round) {
       const bool exists = place.row_in(round) < rows;
       int row = tile.first_row() + pass.row + place.row_in(round);
       if (gathers && exists) row = __ldcg(parameters.experts.schedule.routing.token_of_row + row);
       tokens_[round] = input.data + row * input.stride + (k + place.value);
-      rounds_ |= std::uint32_t{exists} << (kRounds + round);
+      rounds_ |= std::uint32_t{exists} << (kWeightRounds + round);
     }
   }
 
@@ -139,23 +158,25 @@ class Loader {
     const int pass_columns = tile.columns_in(pass.shape.width);
     int columns_left = 0;
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
+    for (int round = 0; round < kWeightRounds; ++round) {
+      if (round == kWeightRounds / 2 && pass.shape.width < kWide.width) break;
       const int weight_row = transposed ? place.value : place.row_in(round);
       const int column = pass.column + (weight_row & (pass_columns - 1));
       const Strided matrix = tile.weights(tile.is_gated() && weight_row < pass_columns);
       weights_[round] =
           tile.weight_at(matrix, column, k + (transposed ? place.row_in(round) : place.value));
-      weight_step_ = pass.shape.depth() * (transposed ? matrix.stride : 1);
+      weight_step_ = kBlockK * (transposed ? matrix.stride : 1);
       columns_left = tile.columns() - column;
       rounds_ |= std::uint32_t{columns_left > 0} << round;
     }
     return max(0, min(columns_left, kPieceValues));
   }
 
-  const std::uint16_t* weights_[kRounds];
-  const std::uint16_t* tokens_[kRounds];
+  const std::uint16_t* weights_[kWeightRounds] = {};
+  const std::uint16_t* tokens_[kTokenRounds];
   std::int64_t weight_step_;
   std::uint64_t policy_;
+  int slots_;
   std::uint32_t weight_start_;
   std::uint32_t weight_swizzle_;
   std::uint32_t token_target_;

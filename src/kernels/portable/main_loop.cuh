@@ -38,7 +38,7 @@ class FragmentReader {
     const unsigned lane = ptx::thread_number() % 32;
     const unsigned warp = ptx::thread_number() / 32;
     const unsigned first_weight = warp / kShape.warps_down() * kShape.warp_width();
-    tokens_ = block.buffer_address() + kSlotWeightBytes +
+    tokens_ = block.buffer_address() + kShape.weight_bytes() +
               swizzled(warp % kShape.warps_down() * 16 + lane % 16, lane / 16, kRowPieces);
     weights_ =
         block.buffer_address() +
@@ -68,7 +68,7 @@ class FragmentReader {
   }
 
  private:
-  static constexpr int kRowPieces = kShape.depth() / kPieceValues;
+  static constexpr int kRowPieces = kBlockK / kPieceValues;
 
   std::uint32_t tokens_;
   std::uint32_t weights_;
@@ -78,40 +78,40 @@ class FragmentReader {
 template <Shape kShape, bool kTransposed, DType kDType>
 __device__ __forceinline__ void run_main_loop(const Block& block, Loader& loader, int steps,
                                               Sums& sums) {
-  constexpr int kSlices = kShape.depth() / 16;
-  constexpr int kSlots = kShape.slots();
-  constexpr std::uint32_t kLastSlot = (kSlots - 1) * kShape.slot_bytes();
-  static_assert(kSlots * kShape.slot_bytes() <= kBufferBytes);
+  constexpr int kSlices = kBlockK / 16;
+  constexpr int kCopyingSlices = 3;
+  constexpr bool kIsWide = kShape.width == kWide.width;
+  static_assert(kShape.slots() * kShape.slot_bytes() <= kBufferBytes);
+  const int slots = kIsWide ? loader.slots() : kShape.slots();
+  const std::uint32_t last_slot = (slots - 1) * kShape.slot_bytes();
 
   const FragmentReader<kShape, kTransposed> reader(block);
-  Fragments<kShape> fragments[2];
+  Fragments<kShape> fragments[2] = {};
   std::uint32_t slot = 0;
-  std::uint32_t free_slot = kLastSlot;
-  ptx::wait_for_copy_groups<kSlots - 2>();
-  __syncthreads();
-  reader.read(fragments[0], slot, 0);
+  std::uint32_t free_slot = last_slot;
 #pragma unroll 1
   do {
-    if (steps < kSlots) loader.stop();
+    // The last slice of the slot before is in registers, so that slot is free once the warps have
+    // met, and its products cover the first reads of this one.
+    ptx::wait_for_copy_groups<(kIsWide ? kMostWideSlots : kShape.slots()) - 2>();
+    if constexpr (kIsWide) {
+      static_assert(kMostWideSlots == 4);
+      ptx::wait_for_copy_groups_if<1>(slots == 3);
+      ptx::wait_for_copy_groups_if<0>(slots == 2);
+    }
+    __syncthreads();
+    if (steps < slots) loader.stop();
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      if (slice + 1 == kSlices) {
-        // The last slice is in registers, so its products run while the warps meet.
-        ptx::close_copy_group();
-        ptx::wait_for_copy_groups<kSlots - 2>();
-        __syncthreads();
-        free_slot = slot;
-        slot = slot == kLastSlot ? 0 : slot + kShape.slot_bytes();
-      }
-      reader.read(fragments[(slice + 1) % 2], slot, (slice + 1) % kSlices);
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        if (round * (kSlices / 2) / kRounds == slice)
-          loader.copy_round<kShape, kTransposed>(round, free_slot);
-      }
-      fragments[slice % 2].template multiply<kDType>(sums);
+      reader.read(fragments[slice % 2], slot, slice);
+      loader.copy_part<kShape, kTransposed, kCopyingSlices>(slice, free_slot);
+      fragments[(slice + 1) % 2].template multiply<kDType>(sums);
     }
+    ptx::close_copy_group();
+    free_slot = slot;
+    slot = slot == last_slot ? 0 : slot + kShape.slot_bytes();
   } while (--steps > 0);
+  fragments[1].template multiply<kDType>(sums);
 }
 
 template <Shape kShape>
@@ -137,11 +137,11 @@ __device__ __forceinline__ int multiply(const Block& block, const Tile& tile, co
   if (k < whole_blocks) k_end = smaller(k_end, whole_blocks);
 
   const Shape shape = pass.shape;
-  const int steps = (k_end - k) * (shape.depth() == kBlockK ? 1 : 2);
+  const int steps = k_end - k;
   __syncthreads();  // The buffer is free.
   Loader loader(block, tile, pass, k, steps);
   if (block.parameters.probe.records != nullptr && k == tile.work.k_begin) {
-    ptx::wait_for_copy_groups<1>();
+    ptx::wait_for_copy_groups<0>();
     if (pass.row + pass.column == 0) block.mark(&TaskRecord::first_data_ns);
   }
   if (shape.width == kWide.width) {

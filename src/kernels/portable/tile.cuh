@@ -7,20 +7,20 @@
 
 namespace tilepipe::kernels::portable {
 
-/// A slot of the ring holds this much of the weights, and then the tokens for the same part of K.
-inline constexpr int kSlotWeightBytes = 16 * 1024;
-
 struct Shape {
   int tokens;
   int width;  ///< Weight rows: the gate's half, if there is one, and then the other.
 
-  /// The part of K in a slot.
-  [[nodiscard]] __host__ __device__ constexpr int depth() const { return width == 256 ? 32 : 64; }
-  [[nodiscard]] __host__ __device__ constexpr int slot_bytes() const {
-    return kSlotWeightBytes + tokens * depth() * static_cast<int>(kElementBytes);
+  /// A slot of the ring holds one K block of the weights, and then that of the tokens.
+  [[nodiscard]] __host__ __device__ constexpr int weight_bytes() const {
+    return width * kBlockRowBytes;
   }
+  [[nodiscard]] __host__ __device__ constexpr int slot_bytes() const {
+    return (width + tokens) * kBlockRowBytes;
+  }
+  /// The widest shape may get more; see Tile::slots().
   [[nodiscard]] __host__ __device__ constexpr int slots() const {
-    return tokens == 16 ? 5 : tokens == width ? 3 : 4;
+    return tokens == 16 ? 5 : tokens == 64 ? 4 : width == 128 ? 3 : kFewestWideSlots;
   }
   /// Warps take groups of 16 tokens in turn, and each one a run of weight rows.
   [[nodiscard]] __host__ __device__ constexpr int warps_down() const {
@@ -78,6 +78,12 @@ struct Tile {
     if (work.rows <= kFewTokens.tokens) return {kFewTokens.tokens, kFewTokens.width};
     if (work.rows <= kSomeTokens.tokens) return {kSomeTokens.tokens, kSomeTokens.width};
     return {kWide.tokens, columns() <= columns_in(kSquare.width) ? kSquare.width : kWide.width};
+  }
+  /// The ring's slots. A plan's `stagger_slots` leaves some unused, so that a GPU with much shared
+  /// memory can test the ring of one with little.
+  [[nodiscard]] __device__ __forceinline__ int slots(Shape shape) const {
+    if (shape.width < kWide.width) return shape.slots();
+    return max(kFewestWideSlots, parameters.wide_slots - stage().plan.stagger_slots);
   }
   /// The output columns that so many weight rows make.
   [[nodiscard]] __device__ __forceinline__ int columns_in(int width) const {

@@ -58,6 +58,13 @@ __device__ __forceinline__ void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+template <int kPending>
+__device__ __forceinline__ void wait_for_copy_groups_if(bool is_wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p cp.async.wait_group %0; }" ::"n"(kPending),
+               "r"(std::uint32_t{is_wanted})
+               : "memory");
+}
+
 /// It takes the whole line of 128 bytes.
 __device__ __forceinline__ void prefetch_into_l2(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
