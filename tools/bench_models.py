@@ -26,7 +26,7 @@ from torch import Tensor
 
 import tilepipe
 
-REPORT_VERSION = 1
+FORMAT_VERSION = 1
 MIN_ROUNDS = 7
 # Both sides round to BF16 in every layer, and a router's near ties can fall either way.
 LOGIT_TOLERANCE = 0.05
@@ -291,7 +291,7 @@ def main() -> int:
             if case not in workers
         }
         report: dict[str, Any] = {
-            "version": REPORT_VERSION,
+            "format_version": FORMAT_VERSION,
             "device": "cpu" if flags.tiny else torch.cuda.get_device_name(),
             "torch": torch.__version__,
             "transformers": transformers.__version__,

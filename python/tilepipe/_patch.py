@@ -31,7 +31,10 @@ class PatchReport:
             names_by_reason.setdefault(reason, []).append(name)
         lines = [f"blocks patched: {len(self.patched)}, skipped: {len(self.skipped)}"]
         for reason, (first, *others) in names_by_reason.items():
-            lines.append(f"  {first}{f' and {len(others)} more' if others else ''}: {reason}")
+            more = f" and {len(others)} more" if others else ""
+            lines.append(f"  {first or 'the model itself'}{more}: {reason}")
+        if not self.patched and not self.skipped:
+            lines.append("  found no MLP block or experts in a module of their own")
         return "\n".join(lines)
 
 

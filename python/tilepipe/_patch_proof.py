@@ -199,7 +199,9 @@ class _Recorder:
         settings: Settings = ()
         if path_of(kind) in _LINEAR_LAYERS:
             result = _Symbol("linear", name, x.term)
-        elif path_of(kind) in _ACTIVATIONS and not getattr(layer, "inplace", False):
+        elif path_of(kind) in _ACTIVATIONS:
+            if getattr(layer, "inplace", False):
+                raise ValueError(f"{name} works in place; set its inplace to False first")
             result = _Symbol("activate", _ACTIVATIONS[path_of(kind)], x.term)
         elif type(layer) is nn.GELU:
             settings = (("approximate", layer.approximate),)

@@ -249,6 +249,13 @@ def test_the_report_reads_well():
         "blocks patched: 1, skipped: 3\n"
         "  1 and 2 more: its weights are torch.float32, and tilepipe takes BF16, FP16 or FP8"
     )
+    assert "\n  the model itself: its weights are" in str(tilepipe.patch(blocks[1]))
+
+
+def test_the_report_says_when_there_is_no_block():
+    assert str(tilepipe.patch(make_model("opt", ffn_dim=64))) == (
+        "blocks patched: 0, skipped: 0\n  found no MLP block or experts in a module of their own"
+    )
 
 
 @pytest.mark.parametrize("operation", [tilepipe.patch, tilepipe.unpatch])

@@ -129,6 +129,14 @@ def test_gemma_3n():
     assert "activation_sparsity" in tilepipe.patch(block).skipped[""]
 
 
+def test_an_in_place_activation():
+    block = make_block("llama", "LlamaMLP")
+    block.act_fn = nn.SiLU(inplace=True)
+    assert "act_fn works in place" in tilepipe.patch(block).skipped[""]
+    block.act_fn.inplace = False
+    assert tilepipe.patch(block).patched == [""]
+
+
 SEEN = []
 
 
