@@ -5,6 +5,7 @@
 #include <array>
 
 #include "cuda/driver.hpp"
+#include "cuda/runtime.hpp"
 #include "plan/plan.hpp"
 #include "tilepipe/errors.hpp"
 
@@ -20,14 +21,25 @@ CUtensorMap encode(const ConstMatrix& matrix, std::int64_t element_bytes,
   const auto encoder = TILEPIPE_DRIVER(cuTensorMapEncodeTiled, 12000);
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status = encoder(
-      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-      kRank, const_cast<void*>(matrix.data), reinterpret_cast<const cuuint64_t*>(sizes.data()),
-      reinterpret_cast<const cuuint64_t*>(stride_bytes.data()),
-      reinterpret_cast<const cuuint32_t*>(box.data()), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      box[0] * element_bytes == kBlockRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B
-                                               : CU_TENSOR_MAP_SWIZZLE_NONE,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto try_encoding = [&] {
+    return encoder(
+        &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        kRank, const_cast<void*>(matrix.data), reinterpret_cast<const cuuint64_t*>(sizes.data()),
+        reinterpret_cast<const cuuint64_t*>(stride_bytes.data()),
+        reinterpret_cast<const cuuint32_t*>(box.data()), steps.data(),
+        CU_TENSOR_MAP_INTERLEAVE_NONE,
+        box[0] * element_bytes == kBlockRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                 : CU_TENSOR_MAP_SWIZZLE_NONE,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = try_encoding();
+  if (status == CUDA_ERROR_INVALID_CONTEXT) {
+    // A new thread has no context until the runtime needs one.
+    int device = 0;
+    require(cudaGetDevice(&device), "asking for the current GPU");
+    require(cudaSetDevice(device), "making the GPU current");
+    status = try_encoding();
+  }
   if (status != CUDA_SUCCESS) {
     throw DeviceError(fmt::format(
         "tilepipe: the driver refused a tensor map for [{}, {}] with row stride {} at {} (error "

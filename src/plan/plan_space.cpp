@@ -40,7 +40,8 @@ StagePlan with_settings(StagePlan stage, const Plan& layout, const ChainShape& s
     stage.window_kib =
         std::min(stage.window_kib, kWeightWindowKib * bytes / (stage.tile_width * kBlockRowBytes));
   }
-  if (shape.tokens <= kTileRows) stage.waiting_window_kib = kWaitingWindowKib;
+  if (shape.tokens <= (is_fp8 ? kTileRows : kWarpgroupRows))
+    stage.waiting_window_kib = kWaitingWindowKib;
   if (shape.tokens >= 1024 && layer.precision != Precision::kMxfp8) {
     // Three full-width slots last about as long as one warpgroup's epilogue. But with FP8 a
     // warpgroup that runs alone leaves the tensor cores idle while it adds.

@@ -32,9 +32,11 @@ class BlockWalk {
 
   /// Moves offset() to the next block, if there is one.
   __device__ __forceinline__ void look_ahead() {
-    const std::uint32_t in_slot = offset_ + (is_done() ? 0 : product_.block_bytes);
+    filled_offset_ = offset_;
+    const std::uint32_t in_slot = offset_ + product_.block_bytes;
     offset_ = ring_.take_early(slot_bytes(), moves_on_, in_slot);
     goes_on_ = ring_.is_next_filled(/*taken=*/1) && !is_done();
+    if (goes_on_) filled_offset_ = offset_;
     __syncwarp();  // Each lane has seen only one of the two barriers.
   }
 
@@ -43,6 +45,11 @@ class BlockWalk {
   }
 
   [[nodiscard]] __device__ __forceinline__ std::uint32_t offset() const { return offset_; }
+  /// After look_ahead(): the next block's offset if goes_on(), and otherwise the present one's. A
+  /// load from it depends on the test of the barrier. Any other load can overtake that test.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t filled_offset() const {
+    return filled_offset_;
+  }
   /// There is another block, and its data has come.
   [[nodiscard]] __device__ __forceinline__ bool goes_on() const { return goes_on_; }
   [[nodiscard]] __device__ __forceinline__ bool is_done() const { return done_ >= product_.blocks; }
@@ -55,6 +62,7 @@ class BlockWalk {
   const Product& product_;
   RingReader& ring_;
   std::uint32_t offset_;
+  std::uint32_t filled_offset_ = 0;
   int done_ = 0;
   bool moves_on_ = false;  ///< The next block lies in another slot.
   bool goes_on_ = false;

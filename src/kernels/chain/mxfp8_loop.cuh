@@ -25,8 +25,7 @@ class Mxfp8Loop {
     to_second_row_ = (tile.is_gated ? kWarpgroupRows : 8) * kBlockRowBytes;
   }
 
-  /// The next block's weights are read while the tensor cores run, before it is known whether they
-  /// have come. If not, they are read again.
+  /// The next block's weights are read while the tensor cores run, if they have come.
   __device__ __forceinline__ void run(ptx::Sums& sums) {
     BlockWalk<kForm> walk(product_, ring_);
 #pragma unroll 1
@@ -38,7 +37,7 @@ class Mxfp8Loop {
         const std::uint32_t offset = walk.begin();
         const auto read_next = [&] {
           walk.look_ahead();
-          read_weights(walk.offset());
+          read_weights(walk.filled_offset());
         };
         if constexpr (kDType == DType::kBFloat16) {
           add_scaled_weights(sums, offset, read_next);

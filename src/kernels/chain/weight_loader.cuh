@@ -123,7 +123,6 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
     const Operand weights{block.weight_offset(),
                           work.needs_weights ? stage.plan.tile_width * kBlockRowBytes : 0,
                           work.weight_partner, ptx::cache_policy(stage.plan.stream_weights)};
-    ring.set_window(stage.plan.window_kib * 1024);
 
     int ask_from = work.k_end - kSlotsAhead * stage.plan.slot_depth;
     const auto ask_in_time = [&](int k) {
@@ -141,15 +140,17 @@ __device__ __forceinline__ void run_weight_loader(const Block& block) {
       load_scales(slot, filled, k, blocks);
     };
     with_weight_boxes<kForm>(block, work, [&](auto boxes) {
-      const auto before_slot = [&](int k) {
-        ask_in_time(k);
-        if (!is_waiting) return;
+    // A slot at a time while it waits, so that the usual loop pays nothing for this.
+#pragma unroll 1
+      for (int k = work.k_begin; k < work.k_end;) {
         ptx::Barrier& input = block.shared.slot_filled[kInputSide][first_slot % kRingSlots];
-        is_waiting = !__any_sync(~0U, input.has_passed(first_slot / kRingSlots));
+        if (is_waiting) is_waiting = !__any_sync(~0U, input.has_passed(first_slot / kRingSlots));
         ring.set_window(1024 *
                         (is_waiting ? stage.plan.waiting_window_kib : stage.plan.window_kib));
-      };
-      ring.stream(work, work.k_begin, work.k_end, weights, boxes, before_slot, gather);
+        const int end = is_waiting ? smaller(k + stage.plan.slot_depth, work.k_end) : work.k_end;
+        ring.stream(work, k, end, weights, boxes, ask_in_time, gather);
+        k = end;
+      }
     });
 
     const auto leave_to_input_loader = [&](int slots, int bytes) {
