@@ -101,7 +101,7 @@ void add_plans(Plan plan, const ChainShape& shape, int sms, int others,
   for (int layer = 0; layer < shape.layer_count; ++layer) {
     const std::vector<EstimatedStage>& stages = ranked[layer];
     for (int rank = 1; rank <= others && rank < std::ssize(stages); ++rank) {
-      EstimatedPlan other{best_us + stages[rank].time_us - stages.front().time_us, plan};
+      EstimatedPlan other{best_us + (stages[rank].time_us - stages.front().time_us), plan};
       other.plan.stages[layer] = stages[rank].stage;
       if (!find_flaw(other.plan, shape)) plans.push_back(other);
     }
