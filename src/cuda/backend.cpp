@@ -62,6 +62,8 @@ class GpuState {
   /// Loads the kernel on its first use. The GPU must be current.
   const void* kernel(Precision precision, DType dtype, ChainVariant variant) {
     const void* function = hopper_kernel(precision, dtype, variant);
+    if (function == nullptr)
+      throw DeviceError("tilepipe: this build has no FP16 kernel: turn TILEPIPE_QUICK_BUILD off");
     auto& flags = is_loaded_[static_cast<int>(precision)][static_cast<int>(dtype)];
     std::call_once(flags[static_cast<int>(variant)], [&] {
       const RelaxedCapture relaxed;

@@ -17,8 +17,12 @@ const void* ragged_kernel_for(ChainVariant variant) {
 }  // namespace
 
 const void* ragged_chain_kernel(DType dtype, ChainVariant variant) {
-  return dtype == DType::kBFloat16 ? ragged_kernel_for<DType::kBFloat16>(variant)
-                                   : ragged_kernel_for<DType::kFloat16>(variant);
+  if (dtype == DType::kBFloat16) return ragged_kernel_for<DType::kBFloat16>(variant);
+#ifdef TILEPIPE_NO_FP16_KERNELS
+  return nullptr;
+#else
+  return ragged_kernel_for<DType::kFloat16>(variant);
+#endif
 }
 
 }  // namespace tilepipe::kernels
