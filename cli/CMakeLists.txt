@@ -38,7 +38,7 @@ add_executable(
 target_link_libraries(tilepipe_cli PRIVATE tilepipe_internal CLI11::CLI11)
 if(TILEPIPE_HAS_CUDA)
   add_subdirectory(../studies ${PROJECT_BINARY_DIR}/studies)
-  target_link_libraries(tilepipe_cli PRIVATE tilepipe_studies)
+  target_link_libraries(tilepipe_cli PRIVATE tilepipe_studies CUDA::toolkit)
 endif()
 # The library does the work, and CLI11 and JSON take long to optimise.
 target_compile_options(tilepipe_cli PRIVATE $<$<CONFIG:Release>:-O1>)
