@@ -7,7 +7,7 @@ option(TILEPIPE_BUILD_PYTHON "Build the Python extension" OFF)
 option(TILEPIPE_BUILD_TESTS "Build the C++ tests" OFF)
 option(TILEPIPE_WERROR "Treat warnings and register spills as errors" OFF)
 option(TILEPIPE_UNITY_BUILD "Compile each target as one file: quicker from scratch" OFF)
-option(TILEPIPE_QUICK_BUILD "For checks without a GPU: no FP16 Hopper kernels, less optimisation" OFF)
+option(TILEPIPE_QUICK_BUILD "For checks without a GPU: fewer kernels, less optimisation" OFF)
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)

@@ -97,7 +97,9 @@ const void* wide_kernel() {
 template <DType kDType>
 const void* chain_kernel_for(ChainVariant variant) {
   if (variant == ChainVariant::kShort) return wide_kernel<kDType, ShortOperands, false>();
+#ifndef TILEPIPE_QUICK_BUILD
   if (variant == ChainVariant::kLong) return wide_kernel<kDType, LongOperands, false>();
+#endif
   return wide_kernel<kDType, LongOperands, true>();
 }
 
