@@ -1,7 +1,5 @@
 #include "call.hpp"
 
-#include <fmt/format.h>
-
 namespace tilepipe::python {
 
 Call::Call(std::string_view operation, nb::handle input, const Options& options)
@@ -25,11 +23,7 @@ Call::Call(const MlpObjects& objects, const Options& options) : Call("mlp", obje
       .up_scales = up.scales,
       .down_scales = down.scales,
   };
-  if (!nb::try_cast(objects.norm_eps, arguments.norm_eps)) {
-    throw nb::type_error(fmt::format("tilepipe.mlp: norm_eps is of type {}, but must be a number",
-                                     nb::str(objects.norm_eps.type().attr("__name__")).c_str())
-                             .c_str());
-  }
+  arguments.norm_eps = read_number({operation(), "norm_eps"}, objects.norm_eps);
   if (!objects.gate.is_none()) {
     const Weight gate = weight_operand("gate", objects.gate);
     arguments.gate = gate.values.matrix();

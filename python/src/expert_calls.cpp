@@ -17,18 +17,6 @@ bool read_flag(std::string_view argument, nb::handle object) {
   return object.ptr() == Py_True;
 }
 
-float read_number(std::string_view argument, nb::handle object) {
-  // A tensor would convert too, by waiting for its device.
-  double value = 0;
-  if (PyBool_Check(object.ptr()) ||
-      PyObject_TypeCheck(object.ptr(),
-                         reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr())) ||
-      !nb::try_cast(object, value)) {
-    refuse_type({kMoe, argument}, object, "a number");
-  }
-  return static_cast<float>(value);
-}
-
 /// Whether the tensor has the dtype `second` rather than `first`.
 bool has_second_dtype(const Tensor& tensor, nb::handle first, nb::handle second) {
   const nb::object dtype = nb::getattr(tensor.object(), torch().dtype);
@@ -53,8 +41,8 @@ MoeCall::MoeCall(const MoeObjects& objects, const Options& options)
           .activation = read_activation(kMoe, objects.activation),
           .gated = read_flag("gated", objects.gated),
           .interleaved = read_flag("interleaved", objects.interleaved),
-          .clamp = {.alpha = read_number("alpha", objects.alpha),
-                    .up_offset = read_number("up_offset", objects.up_offset)},
+          .clamp = {.alpha = read_number({kMoe, "alpha"}, objects.alpha),
+                    .up_offset = read_number({kMoe, "up_offset"}, objects.up_offset)},
           .gate_up_bias = biases("gate_up_bias", objects.gate_up_bias),
           .down_bias = biases("down_bias", objects.down_bias),
       } {
@@ -64,7 +52,8 @@ MoeCall::MoeCall(const MoeObjects& objects, const Options& options)
   const Weight down = weight_operand("down", objects.down);
   arguments_.down = down.values.matrices();
   arguments_.down_scales = down.scales;
-  if (!objects.limit.is_none()) arguments_.clamp.limit = read_number("limit", objects.limit);
+  if (!objects.limit.is_none())
+    arguments_.clamp.limit = read_number({kMoe, "limit"}, objects.limit);
   read_choices(objects.expert_ids, objects.expert_weights);
   arguments_.out = output_rows(objects.out, arguments_.x, arguments_.down.rows);
   experts_ = make_experts(arguments_);
@@ -130,6 +119,9 @@ GroupedCall::GroupedCall(nb::handle inputs, nb::handle weights, nb::handle outs,
   groups_.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {
     const nb::object out = outs.is_none() ? nb::none() : nb::object(given_outs[i]);
+    if (out.is_none() && !outs.is_none()) {
+      refuse_type({kGroups, "outs", static_cast<int>(i)}, out, "a torch.Tensor");
+    }
     const GroupOperands& group =
         groups_.emplace_back(static_cast<int>(i), inputs_[i], weights_[i], out);
     group.x().require_like(groups_.front().x());

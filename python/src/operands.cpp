@@ -118,9 +118,27 @@ void refuse_type(const Label& label, nb::handle object, std::string_view expecte
                            .c_str());
 }
 
+float read_number(const Label& label, nb::handle object) {
+  // A tensor would convert too, by waiting for its device.
+  double value = 0;
+  if (PyBool_Check(object.ptr()) ||
+      PyObject_TypeCheck(object.ptr(),
+                         reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr())) ||
+      !nb::try_cast(object, value)) {
+    refuse_type(label, object, "a number");
+  }
+  return static_cast<float>(value);
+}
+
 nb::tuple read_tensors(const Label& label, nb::handle tensors) {
-  if (!nb::isinstance<nb::iterable>(tensors)) refuse_type(label, tensors, "a sequence of tensors");
-  return nb::tuple(tensors);
+  // A type may have __iter__ and still refuse, as a tensor of no dimensions does.
+  const nb::object iterator = nb::steal(PyObject_GetIter(tensors.ptr()));
+  if (!iterator.is_valid()) {
+    if (PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw nb::python_error();
+    PyErr_Clear();
+    refuse_type(label, tensors, "a sequence of tensors");
+  }
+  return nb::tuple(nb::handle(iterator));
 }
 
 }  // namespace tilepipe::python

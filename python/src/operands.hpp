@@ -56,6 +56,7 @@ class Operands {
 /// torch's current stream on the device. Null for the CPU.
 CUstream_st* current_stream(Device device);
 Activation read_activation(std::string_view operation, nb::handle name);
+float read_number(const Label& label, nb::handle object);
 [[noreturn]] void refuse_type(const Label& label, nb::handle object, std::string_view expected);
 /// The tensors may come from a generator, so the caller must keep the result.
 nb::tuple read_tensors(const Label& label, nb::handle tensors);

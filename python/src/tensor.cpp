@@ -73,17 +73,13 @@ void* data_of(nb::handle tensor) {
 Tensor::Tensor(const Label& label, nb::handle object) : label_(label), object_(object) {
   require_tensor();
   dtype_ = read_dtype(label, object);
-  if (read_quickly()) return;
-  read_device();
-  read_storage();
+  read_view();
 }
 
 Tensor::Tensor(const Label& label, nb::handle object, AnyDType /*unused*/)
     : label_(label), object_(object) {
   require_tensor();
-  if (read_quickly()) return;
-  read_device();
-  read_storage();
+  read_view();
 }
 
 void Tensor::require_tensor() const {
@@ -91,6 +87,19 @@ void Tensor::require_tensor() const {
                           reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()))) {
     refuse_type(label_, fmt::format("is of type {}, but must be a torch.Tensor",
                                     text_of(object_.type().attr("__name__"))));
+  }
+}
+
+void Tensor::read_view() {
+  if (!read_quickly()) {
+    read_device();
+    read_storage();
+  }
+  // The imaginary part of a conjugate is negated by a flag alone. It has no dense rows, which
+  // spares most calls the question.
+  const bool has_dense_rows = rank_ > 0 && size(rank_ - 1) > 1 && stride(rank_ - 1) == 1;
+  if (!has_dense_rows && object_.attr(torch().is_neg)().ptr() == Py_True) {
+    refuse_value(label_, "is a negated view, but must hold its values; pass its resolve_neg()");
   }
 }
 
@@ -138,10 +147,13 @@ void Tensor::read_storage() {
     strides_ = object_.attr(torch().stride)();
     data_ = data_of(object_);
   } catch (const nb::python_error& error) {
-    // Sparse and nested tensors have no strides or no pointer.
     if (!error.matches(PyExc_RuntimeError)) throw;
-    refuse_type(label_, fmt::format("has the layout {}, but must be a dense tensor with storage",
-                                    text_of(object_.attr("layout"))));
+    const std::string layout = text_of(object_.attr("layout"));
+    refuse_type(label_,
+                fmt::format("{}, but must be a dense tensor with storage",
+                            layout == "torch.strided"
+                                ? "is nested, uninitialised or inside a torch.func transform"
+                                : "has the layout " + layout));
   }
   rank_ = static_cast<int>(PyTuple_Size(shape_.ptr()));
   // Wrappers such as DTensor report a null pointer.

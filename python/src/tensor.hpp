@@ -63,6 +63,7 @@ class Tensor {
   [[nodiscard]] std::int64_t size(int dimension) const;
   [[nodiscard]] std::int64_t stride(int dimension) const;
   void require_tensor() const;
+  void read_view();
   [[nodiscard]] bool read_quickly();
   void read_device();
   [[nodiscard]] nb::list shape_list() const;

@@ -43,6 +43,7 @@ void load_torch() {
       .get_device = intern("get_device"),
       .is_cpu = intern("is_cpu"),
       .is_cuda = intern("is_cuda"),
+      .is_neg = intern("is_neg"),
       .new_empty = intern("new_empty"),
       .requires_grad = intern("requires_grad"),
       .shape = intern("shape"),

@@ -38,6 +38,7 @@ struct Torch {
   nb::handle get_device;
   nb::handle is_cpu;
   nb::handle is_cuda;
+  nb::handle is_neg;
   nb::handle new_empty;
   nb::handle requires_grad;
   nb::handle shape;

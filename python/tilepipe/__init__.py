@@ -4,7 +4,7 @@ A call runs where its tensors lie: GPU tensors on the GPU, CPU tensors on the CP
 """
 
 # Importing torch first lets the extension share the CUDA libraries that torch has loaded.
-import torch  # noqa: F401
+import torch as _torch  # noqa: F401
 
 from tilepipe._core import Partition
 from tilepipe._core import version as __version__

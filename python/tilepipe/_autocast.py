@@ -3,6 +3,7 @@
 This happens before the operator, so a compiler sees the casts and autograd undoes them.
 """
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def cast(dtype: torch.dtype, *operands: Any) -> list[Any]:
 def normalize_first(x: Tensor, norm_weight: Any, norm_eps: float) -> tuple[Tensor, Any]:
     """Applies the norm to an FP32 `x` before the cast, which could overflow FP16 otherwise."""
     fits = isinstance(norm_weight, Tensor) and norm_weight.shape == x.shape[-1:]
-    fits = fits and hasattr(norm_eps, "__float__")
+    fits = fits and norm_weight.device == x.device and isinstance(norm_eps, Real)
     if not fits or x.dtype != torch.float32 or norm_weight.dtype not in WIDE_DTYPES:
         return x, norm_weight
     return x * (x.square().mean(-1, keepdim=True) + norm_eps).rsqrt() * norm_weight, None
@@ -46,4 +47,8 @@ def normalize_first(x: Tensor, norm_weight: Any, norm_eps: float) -> tuple[Tenso
 def adds_later(residual: Any, x: Tensor, down: Any, dtype: torch.dtype) -> bool:
     """Whether `residual` is added to the result instead, so that an FP32 stream stays FP32."""
     outputs = getattr(down, "shape", ())[:1]
-    return needs_cast(residual, dtype) and residual.shape == (*x.shape[:-1], *outputs)
+    return (
+        needs_cast(residual, dtype)
+        and residual.shape == (*x.shape[:-1], *outputs)
+        and residual.device == x.device
+    )

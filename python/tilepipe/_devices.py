@@ -6,6 +6,7 @@ from numbers import Integral
 import torch
 
 from tilepipe import _core
+from tilepipe._arguments import integer, is_iterable
 from tilepipe._core import Partition
 
 Device = int | str | torch.device
@@ -28,7 +29,7 @@ def partitions(n: int, device: Device | None = None) -> list[Partition]:
 
 
 def lower_devices(operation: str, devices: Iterable[Device | Partition]) -> list[int | Partition]:
-    if isinstance(devices, str) or not isinstance(devices, Iterable):
+    if isinstance(devices, str) or not is_iterable(devices):
         raise TypeError(f"tilepipe.{operation}: devices is {devices!r}, but must be a sequence")
     return [
         each if isinstance(each, Partition) else ordinal(operation, f"devices[{index}]", each)
@@ -59,12 +60,3 @@ def ordinal(operation: str, argument: str, device: object) -> int:
 
 def torch_device(gpu: int) -> torch.device:
     return torch.device("cpu") if gpu == CPU else torch.device("cuda", gpu)
-
-
-def integer(operation: str, argument: str, value: object, bits: int) -> int:
-    label = f"tilepipe.{operation}: {argument} is {value!r}, but must"
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise TypeError(f"{label} be an int")
-    if int(value).bit_length() >= bits:
-        raise ValueError(f"{label} fit in {bits} bits")
-    return int(value)

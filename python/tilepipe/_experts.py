@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilepipe import _autocast, _core, _library
+from tilepipe._arguments import tensor_list
 from tilepipe._autograd import forbid_backward
 from tilepipe._operations import Activation
 from tilepipe._options import Options, lower_options
@@ -96,11 +97,11 @@ def grouped_gemm(
     apart from everything else. A quantised weight is dequantised on each call. Everything else is
     as for `mlp`.
     """
-    inputs = list(inputs) if isinstance(inputs, Iterable) else inputs
-    if isinstance(inputs, list) and inputs and isinstance(weights, Iterable):
-        outs = list(outs) if isinstance(outs, Iterable) else outs
-        first_out = outs[0] if isinstance(outs, list) and outs else None
-        if dtype := _autocast.target_dtype(inputs[0], first_out):
+    inputs = tensor_list("grouped_gemm", "inputs", inputs)
+    weights = tensor_list("grouped_gemm", "weights", weights)
+    outs = None if outs is None else tensor_list("grouped_gemm", "outs", outs)
+    if inputs:
+        if dtype := _autocast.target_dtype(inputs[0], outs[0] if outs else None):
             inputs, weights = _autocast.cast(dtype, *inputs), _autocast.cast(dtype, *weights)
         if is_traced(inputs[0]):
             return _library.call_grouped((inputs, *split_weights(weights)), outs, options)

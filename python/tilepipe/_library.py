@@ -6,13 +6,16 @@ for scales and "" for a recipe.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilepipe import _autograd, _core, _fakes, _mlp_gradient
+from tilepipe._arguments import refuse_type
 from tilepipe._options import Options, lower_options, operator_keywords
 from tilepipe._registry import define, join_weight, needs_gradient
 
@@ -34,6 +37,15 @@ _OPTIONS = (
     'str scheduler="auto", str gpu_kernel="auto", bool pipelined=True, int? max_sms=None, '
     "float timeout_s=10.0"
 )
+# What a schema's type takes. The items of a list are checked one by one.
+_TYPES: dict[str, tuple[Any, str]] = {
+    "Tensor": (Tensor, "a torch.Tensor"),
+    "Optional[Tensor]": (Tensor | None, "a torch.Tensor"),
+    "str": (str, "a str"),
+    "bool": (bool, "a bool"),
+    "float": (Real, "a number"),
+    "Optional[float]": (Real | None, "a number"),
+}
 
 
 def call(
@@ -41,6 +53,9 @@ def call(
 ) -> Tensor:
     """Calls the functional operator, or with `out`, the one that writes to it."""
     keywords = _keywords(operation, options)
+    _require_types(operation, arguments)
+    if not (out is None or isinstance(out, Tensor)):
+        refuse_type(operation, "out", out, "a torch.Tensor")
     _autograd.refuse_tangents(operation, arguments)
     functional: Callable[..., Tensor] = getattr(torch.ops.tilepipe, operation)
     if out is None:
@@ -54,9 +69,18 @@ def call(
 
 
 def call_grouped(
-    arguments: Sequence[Any], outs: Iterable[Tensor] | None, options: Options | None
+    arguments: Sequence[Any], outs: list[Tensor] | None, options: Options | None
 ) -> list[Tensor]:
     keywords = _keywords("grouped_gemm", options)
+    _require_types("grouped_gemm", arguments)
+    if outs is not None and len(outs) != len(arguments[0]):
+        raise ValueError(
+            f"tilepipe.grouped_gemm: got {len(arguments[0])} inputs and {len(outs)} outputs, but "
+            "takes as many of each"
+        )
+    for index, out in enumerate(outs or []):
+        if not isinstance(out, Tensor):
+            refuse_type("grouped_gemm", f"outs[{index}]", out, "a torch.Tensor")
     _autograd.refuse_tangents("grouped_gemm", arguments)
     results: list[Tensor] = torch.ops.tilepipe.grouped_gemm(*arguments, **keywords)
     if outs is None:
@@ -64,6 +88,29 @@ def call_grouped(
     return [
         _copy_result("grouped_gemm", f"outs[{index}]", result, out)
         for index, (result, out) in enumerate(zip(results, outs, strict=True))
+    ]
+
+
+def _require_types(operation: str, arguments: Sequence[Any]) -> None:
+    """The dispatcher would raise a RuntimeError, or pass None on as a tensor."""
+    if is_dynamo_compiling():
+        return  # It cannot read a schema, and reports the dispatcher's error itself.
+    for (name, kind, is_list), value in zip(_parameters(operation), arguments, strict=True):
+        accepted, expected = _TYPES[kind]
+        for index, each in enumerate(value if is_list else [value]):
+            if not isinstance(each, accepted):
+                refuse_type(operation, f"{name}[{index}]" if is_list else name, each, expected)
+
+
+@functools.cache
+def _parameters(operation: str) -> list[tuple[str, str, bool]]:
+    """Each positional parameter's name, its type or that of its items, and whether it is a list."""
+    return [
+        (each.name, str(each.type.getElementType()), True)
+        if isinstance(each.type, torch.ListType)
+        else (each.name, str(each.type), False)
+        for each in getattr(torch.ops.tilepipe, operation).default._schema.arguments
+        if not each.kwarg_only
     ]
 
 

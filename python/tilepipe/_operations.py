@@ -6,6 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from tilepipe import _autocast, _core, _library, _mlp_gradient
+from tilepipe._arguments import tensor_list
 from tilepipe._autograd import forbid_backward
 from tilepipe._options import Options, lower_options
 from tilepipe._quantized_tensor import Weight
@@ -123,6 +124,7 @@ def chain(
 
     It has no backward pass. Everything else is as for `mlp`.
     """
+    weights = tensor_list("chain", "weights", weights)
     traced = is_traced(x)
     if (traced or _autocast.is_any_enabled()) and (dtype := _autocast.target_dtype(x, out)):
         x, *weights = _autocast.cast(dtype, x, *weights)

@@ -24,6 +24,8 @@ class Options:
         timeout_s: How long a tile waits for its input before the call gives up; see `check`.
     """
 
+    __module__ = "tilepipe"  # Pickles hold this name.
+
     scheduler: Literal["auto", "single_tile", "static", "dynamic"] = "auto"
     kernel: Literal["auto", "hopper", "portable", "cublaslt"] = "auto"
     pipelined: bool = True
@@ -59,6 +61,7 @@ class Options:
         }
 
     def __reduce__(self) -> tuple[type["Options"], tuple[Any, ...]]:
+        # Pickles hold the fields in order, so a new one comes last.
         return type(self), dataclasses.astuple(self)
 
     def _require(self, field: str, kind: type, description: str) -> None:

@@ -1,8 +1,9 @@
 """MLP blocks and chains spread over several devices."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -11,22 +12,27 @@ from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from tilepipe import _core
+from tilepipe._arguments import integer, tensor_list
 from tilepipe._autograd import forbid_backward, refuse_tangents
 from tilepipe._core import Partition
-from tilepipe._devices import CPU, Device, integer, lower_devices, torch_device
+from tilepipe._devices import CPU, Device, lower_devices, torch_device
 from tilepipe._group import Membership
 from tilepipe._operations import Activation
 from tilepipe._options import Options, lower_options
 from tilepipe._quantized_tensor import QuantizedTensor, Weight
 from tilepipe._shards import Weights, join_shards
+from tilepipe._tracing import refuse_recording
 
 Strategy = Literal["auto", "pipeline", "micro_batch", "tensor", "tensor_pipelined", "hybrid"]
 
 _DTYPE_NAMES = {None: None, torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
-class StrategyChoice(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class StrategyChoice:
     """What runs for the token counts above the previous choice's, up to `most_tokens`."""
+
+    __module__ = "tilepipe"  # Pickles hold this name.
 
     most_tokens: int
     strategy: str
@@ -53,6 +59,7 @@ class ParallelBlock:
         if is_dynamo_compiling():
             result: Tensor = _call_uncompiled(self, x, residual, out)
             return result
+        refuse_recording(self._operation)
         refuse_tangents(self._operation, (x, residual))
         call = self._block.lower(x, residual, out)
         result = call.run()
@@ -91,6 +98,12 @@ class ParallelBlock:
             if following is None or following.strategy != choice.strategy
         )
         return f"<{self._operation} {self._description} on {self._place}: {ranges} tokens>"
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            f"tilepipe.{self._operation}: a block holds its devices' memory, so it cannot be "
+            "pickled or copied; keep the weights, and build another block from them"
+        )
 
     def _set_up(
         self,
@@ -200,6 +213,8 @@ class ParallelMlp(ParallelBlock):
         share_with: "ParallelMlp | None" = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        if not isinstance(sharded, bool):
+            raise TypeError(f"tilepipe.ParallelMlp: sharded is {sharded!r}, but must be a bool")
         setup, membership = self._set_up(
             up, devices, group, strategy, max_tokens, options, share_with, dtype
         )
@@ -236,12 +251,7 @@ class ParallelChain(ParallelBlock):
         share_with: "ParallelChain | None" = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if not isinstance(weights, Iterable):
-            raise TypeError(
-                f"tilepipe.ParallelChain: weights is of type {type(weights).__name__}, but must "
-                "be a sequence of tensors"
-            )
-        layers = list(weights)
+        layers = tensor_list("ParallelChain", "weights", weights)
         first = layers[0] if layers else None
         setup, _ = self._set_up(
             first, devices, group, strategy, max_tokens, options, share_with, dtype

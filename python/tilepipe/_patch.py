@@ -22,6 +22,8 @@ class PatchReport:
         skipped: Why each other block was left alone.
     """
 
+    __module__ = "tilepipe"  # Pickles hold this name.
+
     patched: list[str]
     skipped: dict[str, str]
 

@@ -18,6 +18,7 @@ from tilepipe._recipes import (
     require_weight,
     scale_shape,
 )
+from tilepipe._tracing import refuse_recording
 
 
 def quantize(weight: Tensor, recipe: Recipe, *, format: Format = "e4m3") -> QuantizedTensor:
@@ -57,6 +58,7 @@ def quantize_with_transpose(
 
 
 def _require_arguments(operation: str, weight: Tensor, recipe: Recipe, format: Format) -> None:
+    refuse_recording(operation)
     require_weight(operation, "weight", weight, WIDE_DTYPES)
     require_name(operation, "recipe", recipe, BLOCKS)
     require_name(operation, "format", format, FORMATS)

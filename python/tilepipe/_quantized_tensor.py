@@ -1,6 +1,6 @@
 """An FP8 weight with its scales."""
 
-import operator
+from numbers import Integral
 from types import EllipsisType
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilepipe import _core
+from tilepipe._arguments import refuse_type
 from tilepipe._recipes import (
     BLOCKS,
     FORMATS,
@@ -17,12 +18,18 @@ from tilepipe._recipes import (
     adopt_scales,
     as_stack,
     require_name,
+    require_scale_values,
     require_weight,
 )
+from tilepipe._tracing import refuse_recording
 
 _LABEL = "tilepipe.QuantizedTensor:"
 _PICKLE_VERSION = 1
 _Index = int | slice | EllipsisType
+
+
+def _is_integer(value: object) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
 class QuantizedTensor:
@@ -50,6 +57,10 @@ class QuantizedTensor:
     __iter__ = None  # Python would otherwise iterate by indexing.
 
     def __init__(self, data: Tensor, scales: Tensor, recipe: Recipe) -> None:
+        self._adopt(data, scales, recipe)
+        require_scale_values(self._scales)
+
+    def _adopt(self, data: Tensor, scales: Tensor, recipe: Recipe) -> None:
         require_name("QuantizedTensor", "recipe", recipe, BLOCKS)
         require_weight("QuantizedTensor", "data", data, FORMATS.values())
         self._data = data.detach()
@@ -110,6 +121,7 @@ class QuantizedTensor:
                 f"tilepipe.dequantize: dtype is {dtype!r}, but must be one of: "
                 f"{', '.join(map(str, WIDE_DTYPES))}"
             )
+        refuse_recording("dequantize")
         out = self._data.new_empty(self.shape, dtype=dtype)
         _core.dequantize(self._stacks(), self._recipe, self.format, as_stack(out))
         return out
@@ -130,10 +142,13 @@ class QuantizedTensor:
 
     def chunk(self, chunks: int, dim: int = -2) -> tuple["QuantizedTensor", ...]:
         """Equal views, by default of the rows: `gate, up = gate_up.chunk(2)`."""
+        for name, value in (("chunks", chunks), ("dim", dim)):
+            if not _is_integer(value):
+                refuse_type("QuantizedTensor", name, value, "an int")
         rank = len(self.shape)
         if not -rank <= dim < rank:
             raise IndexError(f"{_LABEL} dim is {dim}, but the shape is {list(self.shape)}")
-        if operator.index(chunks) < 1 or self.shape[dim] % chunks != 0:
+        if chunks < 1 or self.shape[dim] % chunks != 0:
             raise ValueError(
                 f"{_LABEL} chunks is {chunks}, but must be positive and divide {self.shape[dim]}"
             )
@@ -143,7 +158,7 @@ class QuantizedTensor:
 
     def _scale_key(self, dim: int, key: int | slice) -> int | slice:
         axis = dim - (len(self.shape) - 2)
-        if axis < 0 and (isinstance(key, slice) or type(key) is int):
+        if axis < 0 and (isinstance(key, slice) or _is_integer(key)):
             return key
         if not isinstance(key, slice):
             raise TypeError(f"{_LABEL} an index is {key!r}, but must be a slice or an expert's int")
@@ -188,7 +203,8 @@ class QuantizedTensor:
             )
         require_name("QuantizedTensor", "format", state["format"], FORMATS)
         data = state["data"].view(FORMATS[state["format"]])
-        QuantizedTensor.__init__(self, data, state["scales"], state["recipe"])
+        # It reads no values: torch.load's older format fills the tensors only afterwards.
+        self._adopt(data, state["scales"], state["recipe"])
 
     def __repr__(self) -> str:
         return (

@@ -79,7 +79,7 @@ def _spellings(recipe: Recipe, shape: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 def adopt_scales(scales: Tensor, recipe: Recipe, data: Tensor) -> Tensor:
-    """Checks a user's scales, and returns their exact values in the recipe's shape and dtype."""
+    """Checks the layout of a user's scales, and returns them in the recipe's shape and dtype."""
     label = "tilepipe.QuantizedTensor: scales"
     dtypes = (torch.uint8,) if recipe == "mxfp8" else WIDE_DTYPES
     require_tensor("QuantizedTensor", f"scales for {recipe}", scales, (*dtypes, *_E8M0))
@@ -95,9 +95,15 @@ def adopt_scales(scales: Tensor, recipe: Recipe, data: Tensor) -> Tensor:
             f"{list(data.shape)} needs {' or '.join(str(list(each)) for each in spellings)}"
         )
     scales = scales.detach().reshape(spellings[0])
-    if recipe == "mxfp8":
-        return scales.view(torch.uint8)
-    scales = scales.float()
-    if not scales.is_meta and (bad := scales[~(scales.isfinite() & (scales >= 0))]).numel():
-        raise ValueError(f"{label} holds {bad[0].item()}, but must be finite and not negative")
-    return scales
+    return scales.view(torch.uint8) if recipe == "mxfp8" else scales.float()
+
+
+def require_scale_values(scales: Tensor) -> None:
+    """It waits for their GPU, unless they are bytes, which may have any value."""
+    if scales.dtype == torch.uint8 or scales.is_meta:
+        return
+    if (bad := scales[~(scales.isfinite() & (scales >= 0))]).numel():
+        raise ValueError(
+            f"tilepipe.QuantizedTensor: scales holds {bad[0].item()}, but must be finite and not "
+            "negative"
+        )

@@ -1,8 +1,9 @@
 """Tuning by measurement. It happens only here, never inside a call."""
 
 import dataclasses
+import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from tilepipe._lowering import lower_chain, lower_mlp, lower_moe
 from tilepipe._quantized_tensor import Weight
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TuneReport:
     """What tuning found. Times are per call, from one interleaved run of the finalists.
 
@@ -31,6 +32,8 @@ class TuneReport:
         elapsed_s: How long the search took.
         cache_file: Where the winner was saved. If None, it serves this process only.
     """
+
+    __module__ = "tilepipe"  # Pickles hold this name.
 
     backend: Literal["hopper", "portable", "cublaslt"]
     choice: str
@@ -64,7 +67,7 @@ def tune(
         ValueError: On the CPU, during a graph capture, and with `max_sms` or `pipelined=False`.
             Also for weights that differ in precision, or that the route would dequantise.
     """
-    return _tune(lower_mlp(x, up, down, **keywords), budget_s)
+    return _tune("tune", lower_mlp, (x, up, down), keywords, budget_s)
 
 
 def tune_chain(
@@ -75,7 +78,7 @@ def tune_chain(
     **keywords: Any,
 ) -> TuneReport:
     """As `tune`, for the arguments of `chain`."""
-    return _tune(lower_chain(x, weights, **keywords), budget_s)
+    return _tune("tune_chain", lower_chain, (x, weights), keywords, budget_s)
 
 
 def tune_moe(
@@ -89,14 +92,26 @@ def tune_moe(
     **keywords: Any,
 ) -> TuneReport:
     """As `tune`, for the arguments of `moe`. It measures with a skewed routing of its own."""
-    return _tune(lower_moe(x, gate_up, down, expert_ids, expert_weights, **keywords), budget_s)
+    tensors = (x, gate_up, down, expert_ids, expert_weights)
+    return _tune("tune_moe", lower_moe, tensors, keywords, budget_s)
 
 
-def _tune(call: _core.Call | _core.MoeCall, budget_s: object) -> TuneReport:
-    if not isinstance(budget_s, Real):
-        raise TypeError(f"tilepipe.tune: budget_s is {budget_s!r}, but must be a number")
-    fields = _core.tune(call, float(budget_s))
+def _tune(
+    operation: str,
+    lower: Callable[..., _core.Call | _core.MoeCall],
+    arguments: tuple[object, ...],
+    keywords: dict[str, Any],
+    budget_s: object,
+) -> TuneReport:
+    label = f"tilepipe.{operation}:"
+    try:
+        inspect.signature(lower).bind(*arguments, **keywords)
+    except TypeError as mismatch:
+        raise TypeError(f"{label} {mismatch}") from None
+    if not isinstance(budget_s, Real) or isinstance(budget_s, bool):
+        raise TypeError(f"{label} budget_s is {budget_s!r}, but must be a number")
+    fields = _core.tune(lower(*arguments, **keywords), float(budget_s))
     if error := fields.pop("cache_error"):
-        warnings.warn(f"tilepipe.tune: the winner serves this process only: {error}", stacklevel=3)
+        warnings.warn(f"{label} the winner serves this process only: {error}", stacklevel=3)
     fields["cache_file"] = Path(fields["cache_file"]) if fields["cache_file"] else None
     return TuneReport(**fields)

@@ -57,6 +57,8 @@ def test_bad_operands_are_still_refused(device):
         for name in ("residual", "norm_weight"):
             with pytest.raises(ValueError, match=f"tilepipe.mlp: {name}"):
                 tilepipe.mlp(**block | {name: block[name][:1]})
+            with pytest.raises(ValueError, match=f"tilepipe.mlp: {name} is on meta"):
+                tilepipe.mlp(**block | {name: block[name].to("meta")})
         with pytest.raises(TypeError, match="norm_eps is of type NoneType"):
             tilepipe.mlp(**block | {"norm_eps": None})
         with pytest.raises(TypeError, match=r"up is torch\.float64"):

@@ -114,6 +114,26 @@ def test_a_wrong_shape(block, name, shape, message):
     assert_refused(block, {name: block["x"].new_zeros(shape)}, ValueError, message)
 
 
+@pytest.mark.parametrize("name", TENSORS)
+def test_a_view_that_is_negated_by_a_flag(block, name):
+    """As z.conj().imag is. Its memory holds the opposite values."""
+    pairs = torch.stack([block[name]] * 2, -1)
+    negated = torch._neg_view(pairs)[..., 1]
+    assert_refused(block, {name: negated}, ValueError, f"{name} is a negated view")
+
+
+def test_a_tensor_of_a_transform(block):
+    with pytest.raises(TypeError, match=r"tilepipe\.mlp: x is .* inside a torch\.func transform"):
+        torch.vmap(lambda x: call(block | {"x": x}))(block["x"][None])
+
+
+@pytest.mark.parametrize("value", [True, torch.tensor(0.5)], ids=["bool", "Tensor"])
+def test_a_norm_eps_that_is_no_number(block, value):
+    """A tensor on a GPU would synchronise the host."""
+    message = f"norm_eps is of type {type(value).__name__}, but must be a number"
+    assert_refused(block, {"norm_eps": value}, TypeError, message)
+
+
 def test_a_gate_bias_without_a_gate(block):
     assert_refused(block, {"gate": None}, ValueError, "gate_bias was given, but needs a gate")
 
@@ -154,8 +174,14 @@ def test_a_bad_chain(device):
         ([first, None], TypeError, r"weights\[1\] is of type NoneType"),
         (first, ValueError, r"weights\[0\] has the shape \[64\]"),
         (3, TypeError, "weights is of type int, but must be a sequence of tensors"),
+        (first[0, 0], TypeError, "weights is of type Tensor, but must be a sequence"),
+        (tilepipe.quantize(first, "mxfp8"), TypeError, "QuantizedTensor, but must be a sequence"),
     ]:
         assert_refused(block, {"weights": weights}, error, message)
+        with torch.autocast(device, torch.bfloat16, enabled="sequence" in message):
+            assert_refused(block, {"weights": weights}, error, message)
+        with pytest.raises(error, match=message):
+            tilepipe.tune_chain(**block | {"weights": weights})
 
 
 def test_a_workspace_that_is_too_small(block):

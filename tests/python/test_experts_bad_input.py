@@ -99,6 +99,11 @@ def second(name, change):
 
 GROUP_TYPE_ERRORS = {
     "inputs is of type int, but must be a sequence of tensors": giving(inputs=3),
+    "inputs is of type Tensor, but must be a sequence": giving(inputs=torch.tensor(3)),
+    "weights is of type QuantizedTensor, but must be a sequence": changing(
+        "weights", lambda pair: tilepipe.quantize(torch.stack(pair), "fp8_row")
+    ),
+    "outs[1] is of type NoneType": second("outs", lambda v: None),
     "weights[1] is of type NoneType": second("weights", lambda v: None),
     "outs[1] is torch.float16 and inputs[1] is": second("outs", torch.Tensor.half),
     "inputs[1] is torch.float16 and inputs[0] is": lambda groups: {

@@ -178,11 +178,42 @@ def test_an_exported_program_is_saved_and_takes_any_token_count(device, operatio
         assert_same_bits(loaded(each), module(each))
 
 
-def test_a_tracer_of_real_tensors_records_the_call():
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_tracer_of_real_tensors_records_the_call(pre_dispatch):
     block = random_mlp("cpu", 6)
-    traced = make_fx(lambda x: tilepipe.mlp(**block | {"x": x}))(block["x"])
+    tracer = make_fx(lambda x: tilepipe.mlp(**block | {"x": x}), pre_dispatch=pre_dispatch)
+    traced = tracer(block["x"])
     x = torch.randn_like(block["x"])
     assert_same_bits(traced(x), tilepipe.mlp(**block | {"x": x}))
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_launch_that_is_no_operator_refuses_a_tracer(pre_dispatch):
+    """The graph would return memory that nothing has written. Other modes are no obstacle."""
+    x = random_values(8, 8, device="cpu")
+    block = tilepipe.ParallelChain([x], devices=["cpu"], strategy="tensor", max_tokens=8)
+    weight = tilepipe.quantize(x, "fp8_row")
+    for name, function in {
+        "ParallelChain": lambda x: block(x),
+        "quantize": lambda x: tilepipe.quantize(x, "fp8_row").scales,
+        "dequantize": lambda x: x + weight.dequantize(),
+    }.items():
+        with pytest.raises(RuntimeError, match=rf"^tilepipe\.{name}: .* cannot record this call"):
+            make_fx(function, pre_dispatch=pre_dispatch)(x)
+        with OperatorCalls():
+            watched = function(x)
+        assert torch.equal(watched, function(x))
+
+
+def test_a_tracer_records_the_gradient_through_fp8_weights():
+    """The backward operator dequantises them, out of the tracer's sight."""
+    block = quantized(random_mlp("cpu", 6), "fp8_row")
+
+    def gradient(x):
+        return torch.autograd.grad(tilepipe.mlp(**block | {"x": x}).sum(), x)[0]
+
+    first, second = (torch.randn_like(block["x"]).requires_grad_() for _ in range(2))
+    assert_same_bits(make_fx(gradient)(first)(second), gradient(second))
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
@@ -221,6 +252,20 @@ def test_tensors_with_no_values_are_checked(operation):
             run(operation, block | {name: block[name].double()})
     with pytest.raises(ValueError, match="activation is 'tanh'"):
         run(operation, block | {"activation": "tanh"})
+    for name, value in block.items():
+        with pytest.raises(TypeError, match=rf"^tilepipe\.{operation}: {name}\S* is of type dict"):
+            run(operation, block | {name: [{}] if isinstance(value, list) else {}})
+
+
+def test_groups_with_no_values_are_checked():
+    inputs, weights = map_tensors(lambda each: each.to("meta"), random_groups("cpu"))
+    for changes, error, message in [
+        ({"weights": [weights[0], None]}, TypeError, r"weights\[1\] is of type NoneType"),
+        ({"outs": [None, None]}, TypeError, r"outs\[0\] is of type NoneType"),
+        ({"outs": []}, ValueError, "got 2 inputs and 0 outputs"),
+    ]:
+        with pytest.raises(error, match=rf"^tilepipe\.grouped_gemm: {message}"):
+            tilepipe.grouped_gemm(**{"inputs": inputs, "weights": weights} | changes)
 
 
 def test_a_parallel_block_is_a_graph_break(recwarn):

@@ -1,5 +1,8 @@
 """The Python face of parallel blocks: conventions, properties and refusals."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -66,6 +69,12 @@ def test_a_block_describes_itself(block, problem):
     assert repr(block).endswith(f"{block.device}: pipeline up to 16 tokens>")
 
 
+@pytest.mark.parametrize("clone", [pickle.dumps, copy.deepcopy])
+def test_a_block_cannot_be_stored(block, clone):
+    with pytest.raises(TypeError, match=r"^tilepipe\.ParallelMlp: .* cannot be pickled or copied"):
+        clone(block)
+
+
 def test_a_chain_takes_its_weights_from_any_iterable(tiled_device, setup):
     problem = random_chain(tiled_device, 5, [64, 128, 72], activation="identity")
     block = tilepipe.ParallelChain((weight.clone() for weight in problem["weights"]), **setup)
@@ -98,7 +107,7 @@ def test_a_fallback_warns_once(hopper):
     with pytest.warns(RuntimeWarning, match="kernel is 'cublaslt', so 'tensor' runs") as caught:
         block = tilepipe.ParallelMlp(**arguments)
     assert [warning.filename for warning in caught] == [__file__]
-    assert block.choices == [(16, "tensor", 1)]
+    assert block.choices == [tilepipe.StrategyChoice(16, "tensor", 1)]
     assert_matches(block(problem["x"]), problem)
 
 
@@ -184,6 +193,7 @@ def zeros(*shape, dtype=torch.bfloat16):
         ({"devices": None, "group": "world"}, TypeError, "must be a torch.distributed group"),
         ({"group": "world"}, ValueError, "with a group it must hold this rank's one GPU"),
         ({"sharded": True}, ValueError, "sharded is True, but needs a group"),
+        ({"sharded": "no"}, TypeError, "sharded is 'no', but must be a bool"),
         ({"share_with": True}, TypeError, "share_with is True, but must be another block"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",

@@ -154,6 +154,17 @@ def test_a_copy_is_patched_and_has_its_own_weights(model, clone):
         assert torch.equal(model(text).logits, logits)
 
 
+@pytest.mark.parametrize(
+    ("kind", "loader"),
+    [("OlmoeMLP", b"_patch_dense\n_new_block"), ("OlmoeExperts", b"_patch_experts\n_load_view")],
+)
+def test_pickles_name_the_released_loaders(kind, loader):
+    """Users' files call these functions, so they must keep their names and arguments."""
+    block = make_block("olmoe", kind)
+    tilepipe.patch(block)
+    assert b"ctilepipe." + loader + b"\n" in pickle.dumps(block, protocol=2)
+
+
 @torch.no_grad()
 def test_pickled_experts_register_themselves_or_drop_an_outdated_proof(monkeypatch):
     from transformers.integrations.moe import ExpertsInterface

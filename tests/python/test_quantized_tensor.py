@@ -4,6 +4,7 @@ import io
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
@@ -82,6 +83,7 @@ def test_bad_parts_are_refused_by_name(change, error, words):
         ({"weight": [[1.0]]}, TypeError, "weight is of type list"),
         ({"weight": fp8(2, 2)}, TypeError, "weight is torch.float8_e4m3fn"),
         ({"weight": torch.ones(2, 2).to_sparse()}, TypeError, "weight is sparse"),
+        ({"weight": (1j * torch.ones(2, 2)).conj().imag}, ValueError, "weight is a negated view"),
         ({"weight": torch.ones(2)}, ValueError, r"weight has the shape \[2\]"),
         ({"weight": torch.ones(2, 2, device="meta")}, ValueError, "weight is on meta"),
         ({"recipe": None}, TypeError, "recipe is None"),
@@ -101,6 +103,8 @@ def test_misuse_of_a_good_tensor_is_refused():
         quantized.to(torch.bfloat16)
     with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
         quantized.dequantize(torch.int8)
+    with pytest.raises(TypeError, match="QuantizedTensor: chunks is of type float, but must be"):
+        quantized.chunk(2.0)
     quantized.scales.resize_(2, 1)
     with pytest.raises(ValueError, match=r"scales is \[1, 2, 1\], but must be \[1, 4, 1\]"):
         quantized.dequantize()
@@ -111,7 +115,13 @@ def test_views_keep_their_values(device, recipe):
     quantized = tilepipe.quantize(uneven(2, 512, 200).to(device), recipe)
     whole = quantized.dequantize()
     every = slice(None)
-    keys = [-1, slice(1, 2), (0, slice(128, None)), (every, slice(-128), slice(128, 999))]
+    keys = [
+        -1,
+        np.int64(1),
+        slice(1, 2),
+        (0, slice(128, None)),
+        (every, slice(-128), slice(128, 999)),
+    ]
     keys += [..., (..., slice(128)), (1, ..., slice(128, None)), (0, every, every, ...)]
     for key in [*keys, (1, slice(5, 5))]:
         assert torch.equal(quantized[key].dequantize(), whole[key]), key
@@ -146,6 +156,18 @@ def test_pickles(device, recipe):
     for copy in (pickle.loads(pickle.dumps(quantized)), torch.load(file, weights_only=True)):
         assert repr(copy) == repr(quantized)
         assert torch.equal(copy.dequantize(), quantized.dequantize())
+
+
+def test_a_loader_may_fill_the_tensors_afterwards():
+    """As torch.load does for files that are no zip archives."""
+    quantized = tilepipe.quantize(uneven(*SHAPE), "fp8_row")
+    state = quantized.__getstate__()
+    late = {name: torch.full_like(state[name], 127).neg_() for name in ("data", "scales")}
+    loaded = QuantizedTensor.__new__(QuantizedTensor)
+    loaded.__setstate__(state | late)
+    for name, tensor in late.items():
+        tensor.copy_(state[name])
+    assert torch.equal(loaded.dequantize(), quantized.dequantize())
 
 
 def test_version_1_stays_readable_and_a_later_one_is_refused():

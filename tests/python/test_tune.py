@@ -107,6 +107,7 @@ def test_the_cpu_cannot_be_tuned():
         ({"budget_s": None}, TypeError, "budget_s is None"),
         ({"options": tilepipe.Options(max_sms=8)}, ValueError, "max_sms is 8"),
         ({"options": tilepipe.Options(pipelined=False)}, ValueError, "pipelined is false"),
+        ({"gates": None}, TypeError, "^tilepipe.tune: .*unexpected keyword argument 'gates'"),
         ({"gate": 1}, TypeError, "gate is of type int"),
     ],
 )

@@ -1,0 +1,34 @@
+"""Checks of arguments that are no tensors. The extension words its own refusals alike."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+
+def refuse_type(operation: str, argument: str, value: object, expected: str) -> NoReturn:
+    raise TypeError(
+        f"tilepipe.{operation}: {argument} is of type {type(value).__name__}, but must be "
+        f"{expected}"
+    )
+
+
+def is_iterable(value: object) -> bool:
+    return value.dim() > 0 if isinstance(value, Tensor) else isinstance(value, Iterable)
+
+
+def tensor_list(operation: str, argument: str, tensors: Iterable[Any]) -> list[Any]:
+    """The call checks the items."""
+    if type(tensors) is not list and not is_iterable(tensors):
+        refuse_type(operation, argument, tensors, "a sequence of tensors")
+    return list(tensors)
+
+
+def integer(operation: str, argument: str, value: object, bits: int) -> int:
+    label = f"tilepipe.{operation}: {argument} is {value!r}, but must"
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(f"{label} be an int")
+    if int(value).bit_length() >= bits:
+        raise ValueError(f"{label} fit in {bits} bits")
+    return int(value)
