@@ -31,14 +31,14 @@ struct Matrices {
   }
 };
 
-/// The same, writable.
+/// ConstScales, but writable.
 struct Scales {
   Recipe recipe = Recipe::kFp8Tensor;
   Fp8Format format = Fp8Format::kE4M3;
   void* data = nullptr;
-  std::int64_t row_stride = 1;
+  std::int64_t row_stride = kDenseStride;
   std::int64_t column_stride = 1;
-  std::int64_t matrix_stride = 0;
+  std::int64_t matrix_stride = kDenseStride;
 
   // NOLINTNEXTLINE(google-explicit-constructor): as implicit as T* to const T*.
   constexpr operator ConstScales() const {

@@ -17,13 +17,13 @@ struct TuneReport {
   double tuned_us = 0;  ///< The winner's time, which is never above `untuned_us`.
   double untuned_us = 0;
   std::optional<double> hopper_us = std::nullopt;    ///< The Hopper kernel's best plan, if any ran.
+  std::optional<double> portable_us = std::nullopt;  ///< The portable kernel's best, if any ran.
   std::optional<double> cublaslt_us = std::nullopt;  ///< The best of cuBLASLt, if it could run.
   int candidates = 0;                                ///< How many were tried.
   std::vector<std::string> rejected = {};            ///< Those that failed or were wrong, and why.
   double elapsed_s = 0;
   std::string cache_file = {};   ///< Where the winner was saved; empty if it could not be.
   std::string cache_error = {};  ///< Why not. It then serves this process only.
-  std::optional<double> portable_us = std::nullopt;  ///< The portable kernel's best, if any ran.
 };
 
 inline constexpr double kDefaultTuneBudgetS = 5.0;

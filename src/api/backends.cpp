@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/portable_check.hpp"
+#include "api/usable_gpu.hpp"
 #include "core/refuse.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/row_norm.hpp"
@@ -63,14 +64,10 @@ std::string_view own_backend(const Execution& execution) {
 
 void require_own_kernel(std::string_view operation, const Execution& execution) {
   if (execution.device.is_cpu()) return;
-  const gpu::Properties& card = gpu::properties(execution.device.gpu);
+  const gpu::Properties& card = usable_gpu(operation, execution.device);
   const int capability = card.compute_capability;
   if (execution.options.kernel == Kernel::kHopper && !card.is_hopper()) {
     refuse(operation, "kernel is 'hopper', which needs compute capability 9.0, but {} has {}.{}",
-           card.name, capability / 10, capability % 10);
-  }
-  if (capability < gpu::kAmpereCapability) {
-    refuse(operation, "the portable kernel needs compute capability 8.0, but {} has {}.{}",
            card.name, capability / 10, capability % 10);
   }
 }

@@ -5,9 +5,9 @@
 #include "api/backends.hpp"
 #include "api/mixed_chain.hpp"
 #include "api/plan_cache.hpp"
+#include "api/usable_gpu.hpp"
 #include "core/refuse.hpp"
 #include "core/view.hpp"
-
 #include "cuda/gpu.hpp"
 #include "tune/cache.hpp"
 
@@ -39,7 +39,7 @@ bool defaults_to_cublaslt(const Execution& execution) {
 
 Choice choose_for_gpu(const Chain& chain, const ChainShape& shape, const Execution& execution) {
   const Options& options = execution.options;
-  const gpu::Properties& card = gpu::properties(execution.device.gpu);
+  const gpu::Properties& card = usable_gpu(chain.operation, execution.device);
   if (needs_own_kernel(options)) require_own_kernel(chain.operation, execution);
   const int sms = planned_sms(execution);
 

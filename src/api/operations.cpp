@@ -1,6 +1,7 @@
 #include "tilepipe/operations.hpp"
 
 #include "api/dispatch.hpp"
+#include "api/usable_gpu.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/gpu.hpp"
 #include "tilepipe/errors.hpp"
@@ -39,7 +40,7 @@ void check() {
 }
 
 Device default_device() {
-  return gpu::count() > 0 ? Device::cuda(0) : Device::cpu();
+  return gpu::count() > 0 && !why_too_old(gpu::properties(0)) ? Device::cuda(0) : Device::cpu();
 }
 
 }  // namespace tilepipe

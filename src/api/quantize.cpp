@@ -1,8 +1,9 @@
 #include "tilepipe/quantize.hpp"
 
+#include "api/usable_gpu.hpp"
 #include "core/quantization.hpp"
+#include "core/quantized_weight.hpp"
 #include "cpu/quantize.hpp"
-#include "cuda/gpu.hpp"
 
 #if TILEPIPE_HAS_CUDA
 #include "cuda/runtime.hpp"
@@ -13,8 +14,9 @@ namespace tilepipe {
 namespace {
 
 template <typename Arguments>
-void convert_on_gpu([[maybe_unused]] const Arguments& arguments, const Execution& execution) {
-  gpu::properties(execution.device.gpu);  // Refuses a GPU that is not there.
+void convert_on_gpu(std::string_view operation, [[maybe_unused]] const Arguments& arguments,
+                    const Execution& execution) {
+  usable_gpu(operation, execution.device);
 #if TILEPIPE_HAS_CUDA
   const gpu::CurrentDevice current(execution.device.gpu);
   const gpu::RelaxedCapture relaxed;  // The first launch loads the kernel.
@@ -25,15 +27,20 @@ void convert_on_gpu([[maybe_unused]] const Arguments& arguments, const Execution
 }  // namespace
 
 void quantize(const QuantizeArguments& arguments, const Execution& execution) {
-  validate(arguments);
-  if (execution.device.is_cpu()) return cpu::quantize(arguments);
-  convert_on_gpu(arguments, execution);
+  QuantizeArguments call = arguments;
+  call.out.scales = with_strides(call.out.scales, call.out.bytes);
+  if (auto& other = call.transposed) other->scales = with_strides(other->scales, other->bytes);
+  validate(call);
+  if (execution.device.is_cpu()) return cpu::quantize(call);
+  convert_on_gpu("quantize", call, execution);
 }
 
 void dequantize(const DequantizeArguments& arguments, const Execution& execution) {
-  validate(arguments);
-  if (execution.device.is_cpu()) return cpu::dequantize(arguments);
-  convert_on_gpu(arguments, execution);
+  DequantizeArguments call = arguments;
+  call.scales = with_strides(call.scales, call.bytes);
+  validate(call);
+  if (execution.device.is_cpu()) return cpu::dequantize(call);
+  convert_on_gpu("dequantize", call, execution);
 }
 
 }  // namespace tilepipe

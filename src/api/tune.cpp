@@ -44,10 +44,7 @@ void refuse_unless_tunable(const ChainShape& shape, const Execution& execution, 
   if (execution.device.is_cpu()) {
     refuse(kOperation, "the device is the CPU, but only calls on a GPU can be tuned");
   }
-  const gpu::Properties& card = gpu::properties(execution.device.gpu);
-  if (options.kernel == Kernel::kHopper && card.compute_capability != gpu::kHopperCapability) {
-    refuse(kOperation, "kernel is 'hopper', but {} is not of compute capability 9.0", card.name);
-  }
+  require_own_kernel(kOperation, execution);
   if constexpr (TILEPIPE_HAS_CUDA) {
     if (gpu::is_capturing(execution.device.gpu, execution.stream)) {
       refuse(kOperation, "the stream is being captured, but tuning must wait for the GPU");
@@ -118,13 +115,13 @@ TuneReport save_winner(const Outcome& outcome, const gpu::Properties& card, Kern
           .tuned_us = outcome.winner_us,
           .untuned_us = outcome.untuned_us,
           .hopper_us = kernel == Kernel::kHopper ? outcome.plan_us : std::nullopt,
+          .portable_us = kernel == Kernel::kPortable ? outcome.plan_us : std::nullopt,
           .cublaslt_us = outcome.cublaslt_us,
           .candidates = outcome.tried,
           .rejected = outcome.rejected,
           .elapsed_s = elapsed.count(),
           .cache_file = saved.file.string(),
-          .cache_error = saved.error,
-          .portable_us = kernel == Kernel::kPortable ? outcome.plan_us : std::nullopt};
+          .cache_error = saved.error};
 }
 
 void refuse_unless_tunable(const ExpertShape& shape, const Execution& execution, double budget_s) {

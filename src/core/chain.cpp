@@ -25,9 +25,9 @@ Chain make_chain(const MlpArguments& arguments, std::string_view operation) {
                     up_bias,
                     gate_bias,
                     activation,
-                    weight_scales(up_scales),
-                    weight_scales(gate_scales)};
-  const Layer second{.weight = down, .bias = down_bias, .scales = weight_scales(down_scales)};
+                    weight_scales(up_scales, up),
+                    weight_scales(gate_scales, gate.value_or(up))};
+  const Layer second{.weight = down, .bias = down_bias, .scales = weight_scales(down_scales, down)};
   check.weight("up", up, first.scales, "x", x.columns);
   check.weight("down", down, second.scales, "the output of up", up.rows);
   if (gate) {
@@ -65,7 +65,7 @@ Chain make_chain(const ChainArguments& arguments, std::string_view operation) {
   check.input("x", x, /*may_be_out=*/true);
   Chain chain{.operation = operation, .dtype = dtype, .x = x, .out = out};
   for (std::size_t i = 0; i < weights.size(); ++i) {
-    const auto own_scales = scales_at(operation, scales, i, weights.size());
+    const auto own_scales = scales_at(operation, scales, weights, i);
     check.weight(kWeightNames[i], weights[i], own_scales,
                  i == 0 ? "x" : "the output of the layer before",
                  i == 0 ? x.columns : weights[i - 1].rows);

@@ -45,7 +45,7 @@ void for_each_extent(const Experts& experts, Visit visit) {
 
 void check_weights(const Validator& check, std::string_view name, const ConstMatrices& all,
                    const std::optional<ConstScales>& given) {
-  const std::optional<WeightScales> scales = weight_scales(given);
+  const std::optional<WeightScales> scales = weight_scales(given, first_of(all));
   const std::int64_t bytes = bytes_per_weight(scales);
   check.require_view(name, all.count == 0 ? ConstMatrix{} : first_of(all), bytes);
   check.require_view(
@@ -88,7 +88,8 @@ Layer split_gate_from_up(const MoeArguments& arguments) {
   const std::int64_t first_up = !arguments.gated ? 0 : arguments.interleaved ? 1 : rows;
   const auto scales_from = [&](std::int64_t row) -> std::optional<WeightScales> {
     if (!arguments.gate_up_scales) return std::nullopt;
-    return WeightScales{*arguments.gate_up_scales, static_cast<int>(row), static_cast<int>(step)};
+    return WeightScales{with_strides(*arguments.gate_up_scales, arguments.gate_up),
+                        static_cast<int>(row), static_cast<int>(step)};
   };
   const std::int64_t bytes = bytes_per_weight(scales_from(0));
   const auto weight_from = [&](std::int64_t row) {
@@ -168,7 +169,8 @@ Experts make_experts(const MoeArguments& arguments) {
   check_clamp(arguments);
   check.shape("out", arguments.out, arguments.x.rows, down.rows, kResultShape);
 
-  Layer second{.weight = first_of(down), .scales = weight_scales(arguments.down_scales)};
+  Layer second{.weight = first_of(down),
+               .scales = weight_scales(arguments.down_scales, first_of(down))};
   if (const auto& bias = arguments.down_bias)
     second.bias = ConstVector{bias->data, down.rows, bias->column_stride};
   const Experts experts{{"moe",

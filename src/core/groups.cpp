@@ -16,8 +16,7 @@ std::vector<Chain> make_groups(const GroupedGemmArguments& arguments) {
     const std::string group = fmt::format("{}: in group {}", kOperation, i);
     const Validator check(group, dtype, Activation::kIdentity, outs[i]);
     check.input("the input", inputs[i], /*may_be_out=*/true);
-    const Layer layer{.weight = weights[i],
-                      .scales = scales_at(kOperation, scales, i, weights.size())};
+    const Layer layer{.weight = weights[i], .scales = scales_at(kOperation, scales, weights, i)};
     check.weight("the weight", weights[i], layer.scales, "the input", inputs[i].columns);
     check.shape("out", outs[i], inputs[i].rows, weights[i].rows, kResultShape);
     groups.push_back({kOperation, dtype, inputs[i], {layer}, 1, std::nullopt, outs[i]});

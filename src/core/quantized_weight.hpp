@@ -1,6 +1,7 @@
 // The memory of a quantised weight, and its 16-bit copy for a route that cannot multiply it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <vector>
@@ -13,8 +14,21 @@ namespace tilepipe {
 
 using Expansions = std::vector<DequantizeArguments>;
 
-inline std::optional<WeightScales> weight_scales(const std::optional<ConstScales>& scales) {
-  return scales ? std::optional(WeightScales{*scales}) : std::nullopt;
+/// Replaces kDenseStride, which only the public functions take. `bytes` need not be valid yet.
+template <typename AnyScales, typename Bytes>
+AnyScales with_strides(AnyScales scales, const Bytes& bytes) {
+  const ScaleGrid grid =
+      scale_grid(scales.recipe, std::clamp<std::int64_t>(bytes.rows, 0, kMaxExtent),
+                 std::clamp<std::int64_t>(bytes.columns, 0, kMaxExtent));
+  if (scales.row_stride == kDenseStride) scales.row_stride = grid.columns;
+  if (scales.matrix_stride == kDenseStride) scales.matrix_stride = grid.rows * grid.columns;
+  return scales;
+}
+
+/// `weight` is the stored matrix, or the first of a stack.
+inline std::optional<WeightScales> weight_scales(const std::optional<ConstScales>& scales,
+                                                 const ConstMatrix& weight) {
+  return scales ? std::optional(WeightScales{with_strides(*scales, weight)}) : std::nullopt;
 }
 
 inline std::int64_t bytes_per_weight(const std::optional<WeightScales>& scales) {

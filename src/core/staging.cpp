@@ -40,7 +40,7 @@ void stage_quantized(ConstMatrix& weight, WeightScales& scales, std::vector<Copy
   const ConstMatrix source = scale_view(weight, scales);
   const Matrix target = take_scale_rows(arena, source.rows, source.columns);
   copies.push_back({source, target, 1});
-  scales.scales = {Recipe::kMxfp8, scales.scales.format, target.data, target.row_stride};
+  scales.scales = {Recipe::kMxfp8, scales.scales.format, target.data, target.row_stride, 1, 0};
 }
 
 }  // namespace

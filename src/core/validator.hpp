@@ -121,16 +121,17 @@ class Validator {
   ConstMatrix out_;
 };
 
-/// The scales of weight `index` of `count`, in a call that gives none or one for each.
+/// The scales of `weights[index]`, in a call that gives none or one for each.
 inline std::optional<WeightScales> scales_at(std::string_view operation,
                                              std::span<const std::optional<ConstScales>> scales,
-                                             std::size_t index, std::size_t count) {
+                                             std::span<const ConstMatrix> weights,
+                                             std::size_t index) {
   if (scales.empty()) return std::nullopt;
-  if (scales.size() != count) {
+  if (scales.size() != weights.size()) {
     refuse(operation, "scales has {} entries, but must have none or {}, one for each weight",
-           scales.size(), count);
+           scales.size(), weights.size());
   }
-  return weight_scales(scales[index]);
+  return weight_scales(scales[index], weights[index]);
 }
 
 inline constexpr std::string_view kResultShape = "the shape of the result";

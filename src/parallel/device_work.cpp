@@ -103,7 +103,7 @@ std::size_t library_workspace_size(const ChainShape& shape, Device device) {
   std::optional<WeightScales> scales;
   if (shape.precision() != Precision::k16Bit) {
     const Recipe recipe = shape.precision() == Precision::kFp8 ? Recipe::kFp8Block : Recipe::kMxfp8;
-    scales = WeightScales{{.recipe = recipe, .row_stride = 0}};
+    scales = WeightScales{{.recipe = recipe, .row_stride = 0, .matrix_stride = 0}};
   }
   Arena layout;
   Chain chain{.operation = "parallel block",

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "api/usable_gpu.hpp"
 #include "core/chain_parts.hpp"
 #include "core/refuse.hpp"
 #include "cuda/gpu.hpp"
@@ -53,7 +54,7 @@ void validate_devices(std::string_view operation, const ParallelSetup& setup) {
   }
   for (const Processor& each : devices) {
     if (memory_of(each).is_cpu()) continue;
-    const gpu::Properties& card = gpu::properties(memory_of(each).gpu);
+    const gpu::Properties& card = usable_gpu(operation, memory_of(each));
     if (setup.options.kernel == Kernel::kHopper &&
         card.compute_capability != gpu::kHopperCapability) {
       refuse(operation, "kernel is 'hopper', which needs compute capability 9.0, but {} has {}.{}",

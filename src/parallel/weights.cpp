@@ -119,7 +119,7 @@ class ShardLayout {
                               : Matrix{arena_.take(rows * columns * sizeof(float)), rows, columns};
     gather(scale_view(weight, whole), blocks_of(shard_.inputs, column_shift), target,
            bytes_per_scale(recipe), row_shift);
-    return {{recipe, whole.scales.format, target.data, target.row_stride}};
+    return {{recipe, whole.scales.format, target.data, target.row_stride, 1, 0}};
   }
 
   ConstVector gather_bias(const ConstVector& bias) {

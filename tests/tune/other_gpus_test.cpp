@@ -3,6 +3,8 @@
 
 #include <array>
 #include <cstdlib>
+#include <functional>
+#include <string>
 
 #include "api/portable_check.hpp"
 #include "api/ragged.hpp"
@@ -114,6 +116,25 @@ TEST_F(Routes, AKernelThatTheGpuLacksIsRefused) {
     EXPECT_THROW(route_of(experts(), execution), InvalidArgument);
     EXPECT_THROW(route_of(groups, execution), InvalidArgument);
   }
+}
+
+TEST_F(Routes, AGpuBeforeAmpereIsRefusedOnEveryRoute) {
+  const auto expect_refusal = [](const std::function<void()>& call) {
+    try {
+      call();
+      ADD_FAILURE() << "not refused";
+    } catch (const InvalidArgument& error) {
+      EXPECT_NE(std::string(error.what()).find("T4 has compute capability 7.5"), std::string::npos)
+          << error.what();
+    }
+  };
+  for (const Kernel kernel : {Kernel::kAuto, Kernel::kCublasLt}) {
+    expect_refusal([&] { workspace_size(block.chain(0, 40), on(kT4, {.kernel = kernel})); });
+    expect_refusal([&] { workspace_size(groups, on(kT4, {.kernel = kernel})); });
+  }
+  expect_refusal([&] { workspace_size(experts(), on(kT4)); });
+  expect_refusal([] { quantize({}, on(kT4)); });
+  expect_refusal([] { dequantize({}, on(kT4)); });
 }
 
 TEST(PortablePlans, AreSoundForAnyShapeAndGpu) {

@@ -117,8 +117,9 @@ TEST(SpotCheck, AllowsForALargeActivationThatLiesOnATie) {
     const auto x = bf16({448});
     const std::vector<std::uint8_t> ones{0x38, 0x38};
     const std::vector<float> scales{1, second / 448};
-    const Layer first{.weight = {ones.data(), 2, 1},
-                      .scales = WeightScales{{Recipe::kFp8Row, Fp8Format::kE4M3, scales.data()}}};
+    const Layer first{
+        .weight = {ones.data(), 2, 1},
+        .scales = WeightScales{{Recipe::kFp8Row, Fp8Format::kE4M3, scales.data(), 1, 1, 0}}};
     const Layer last{.weight = {ones.data(), 1, 2}, .scales = first.scales};
     const Chain chain{.operation = "test",
                       .x = {x.data(), 1, 1},
