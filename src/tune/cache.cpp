@@ -9,6 +9,7 @@
 #include <random>
 #include <system_error>
 
+#include "tilepipe/errors.hpp"
 #include "tune/cache_entry.hpp"
 
 namespace tilepipe {
@@ -24,18 +25,28 @@ bool same_kind(const gpu::Properties& one, const gpu::Properties& other) {
          one.name == other.name;
 }
 
-std::optional<CacheEntry> read_entry(const fs::path& path) {
+/// The directory may hold other files too.
+bool is_named_as_entry(const fs::path& path) {
+  const std::string stem = path.stem();
+  const std::size_t after_version = stem.find_first_not_of("0123456789", 1);
+  return path.extension() == ".json" && stem.starts_with('v') && after_version > 1 &&
+         after_version < stem.size() && stem[after_version] == '-';
+}
+
+/// Throws as parse_entry() does.
+CacheEntry load_entry(const fs::path& path) {
   // file_size() fails for a pipe or a device, which a read could block on.
   std::error_code error;
-  if (path.extension() != ".json" || fs::file_size(path, error) > kMaxEntryBytes || error) {
-    return std::nullopt;
-  }
+  if (fs::file_size(path, error) > kMaxEntryBytes || error) throw InvalidArgument("is damaged");
   std::ifstream file(path, std::ios::binary);
+  if (!file) throw InvalidArgument("cannot be read");
   std::string text;
   std::getline(file, text, '\0');
-  std::optional<CacheEntry> entry = parse_entry(text);
+  CacheEntry entry = parse_entry(text);
   // A copy under another name would shadow every later winner for its problem.
-  if (entry && file_name(*entry) != path.filename()) return std::nullopt;
+  if (const std::string own = file_name(entry); own != path.filename()) {
+    throw InvalidArgument("must be named " + own);
+  }
   return entry;
 }
 
@@ -75,8 +86,12 @@ TuningCache::TuningCache(fs::path directory) : directory_(std::move(directory)) 
   if (!directory_.empty()) directory_ = fs::absolute(directory_, error);
   for (fs::directory_iterator file(directory_, error), end; !error && file != end;
        file.increment(error)) {
-    if (const std::optional<CacheEntry> entry = read_entry(file->path())) {
-      remember({entry->gpu, entry->dtype, entry->shape, entry->tuned, entry->kernel});
+    if (!is_named_as_entry(file->path())) continue;
+    try {
+      const CacheEntry entry = load_entry(file->path());
+      remember({entry.gpu, entry.dtype, entry.shape, entry.tuned, entry.kernel});
+    } catch (const InvalidArgument& flaw) {
+      skipped_.push_back(fmt::format("{} {}", file->path().string(), flaw.what()));
     }
   }
 }

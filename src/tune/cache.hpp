@@ -37,6 +37,9 @@ class TuningCache {
                                           const ExpertShape& shape,
                                           Kernel asked = Kernel::kAuto) const;
 
+  /// For each entry that was skipped, its file and why.
+  [[nodiscard]] const std::vector<std::string>& skipped() const { return skipped_; }
+
   struct Saved {
     std::filesystem::path file;  ///< Empty if it could not be written.
     std::string error;           ///< Why not.
@@ -63,6 +66,7 @@ class TuningCache {
   void remember(const Winner& winner);
 
   std::filesystem::path directory_;
+  std::vector<std::string> skipped_;
   mutable std::shared_mutex mutex_;
   std::unordered_map<ChainShape, std::vector<Winner>, ChainShapeHash> winners_;
 };

@@ -9,6 +9,7 @@
 
 #include "plan/plan_json.hpp"
 #include "plan/ragged_planner.hpp"
+#include "tilepipe/errors.hpp"
 
 namespace tilepipe {
 namespace {
@@ -119,7 +120,6 @@ Tuned read_winner(const json& root, const ChainShape& shape) {
 }
 
 CacheEntry read_entry(const json& root) {
-  expect(root.at("format_version") == kFormatVersion);
   const json& gpu = root.at("gpu");
   const json& problem = root.at("problem");
   const ExpertShape shape = read_problem(problem);
@@ -156,12 +156,17 @@ std::string to_text(const CacheEntry& entry) {
   return root.dump(2) + "\n";
 }
 
-std::optional<CacheEntry> parse_entry(std::string_view text) {
+CacheEntry parse_entry(std::string_view text) {
+  int version = 0;
   try {
-    return read_entry(json::parse(text));
+    const json root = json::parse(text);
+    version = integer(root.at("format_version"), 1, kMaxSize);
+    if (version == kFormatVersion) return read_entry(root);
   } catch (const std::exception&) {
-    return std::nullopt;
+    throw InvalidArgument("is damaged");
   }
+  throw InvalidArgument(
+      fmt::format("has format_version {}, but this tilepipe reads {}", version, kFormatVersion));
 }
 
 }  // namespace tilepipe

@@ -1,7 +1,6 @@
 // The file format of the tuning cache.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <string_view>
 
@@ -24,7 +23,8 @@ std::string file_name(const CacheEntry& entry);
 
 std::string to_text(const CacheEntry& entry);
 
-/// Nothing unless the text is a whole entry of this format version whose winner suits its shape.
-std::optional<CacheEntry> parse_entry(std::string_view text);
+/// Throws InvalidArgument, whose text follows the file's name, unless this is a whole entry of this
+/// format version whose winner suits its shape.
+CacheEntry parse_entry(std::string_view text);
 
 }  // namespace tilepipe

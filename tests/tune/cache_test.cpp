@@ -180,6 +180,11 @@ TEST_F(Cache, ReadsFormatVersionOne) {
   const TuningCache cache(CACHE_V1);
   EXPECT_EQ(cache.find(h100(), kBf16, llama(16)), plan_of_width(224));
   EXPECT_EQ(cache.find(h100(), kBf16, llama(512)), Tuned(gpu::CublasLtChoice{3, 7}));
+  EXPECT_EQ(cache.find(h100(), kBf16, llama(24), Kernel::kPortable), plan_of_width(96));
+  EXPECT_TRUE(cache.find(h100(), kBf16, with_precision(llama(32), Precision::kFp8)));
+  EXPECT_TRUE(cache.find(h100(), kBf16, with_precision(llama(32), Precision::kMxfp8)));
+  EXPECT_TRUE(cache.find(h100(), kBf16, ExpertShape{llama(16), 8, 2}));
+  EXPECT_THAT(cache.skipped(), testing::IsEmpty());
 }
 
 TEST_F(Cache, EightProcessesLoseNothingAndNeverShowAPartialEntry) {
@@ -265,21 +270,28 @@ TEST_F(Cache, AnInvalidEntryIsSkipped) {
     ASSERT_THAT(text, HasSubstr(from));
     overwrite(file, text.replace(text.find(from), from.size(), to));
     EXPECT_FALSE(find_afresh(16)) << to;
+    EXPECT_EQ(TuningCache(folder()).skipped().size(), 1) << to;
   }
 }
 
 TEST_F(Cache, OtherFilesAreIgnoredAndKept) {
-  fs::copy_file(save(16, plan_of_width(96)), folder() / "backup.json");
+  fs::copy_file(save(16, plan_of_width(96)), folder() / "v1-backup.json");
+  overwrite(folder() / "vocabulary.json", "{}");
   overwrite(folder() / "v2-0123456789abcdef.json", R"({"format_version": 2, "new": []})");
-  overwrite(folder() / "deep.json", std::string(30000, '[') + std::string(30000, ']'));
-  overwrite(folder() / "huge.json", std::string(1 << 20, ' '));
-  fs::create_directory(folder() / "folder.json");
-  fs::create_symlink("nowhere", folder() / "dangling.json");
-  ASSERT_EQ(mkfifo((folder() / "pipe.json").c_str(), 0600), 0);
+  overwrite(folder() / "v1-deep.json", std::string(30000, '[') + std::string(30000, ']'));
+  overwrite(folder() / "v1-huge.json", std::string(1 << 20, ' '));
+  fs::create_directory(folder() / "v1-folder.json");
+  fs::create_symlink("nowhere", folder() / "v1-dangling.json");
+  ASSERT_EQ(mkfifo((folder() / "v1-pipe.json").c_str(), 0600), 0);
 
   const fs::path file = save(16, plan_of_width(224));
   EXPECT_EQ(find_afresh(16), plan_of_width(224));
-  EXPECT_EQ(file_count(), 8);
+  EXPECT_EQ(file_count(), 9);
+  const std::vector<std::string> skipped = TuningCache(folder()).skipped();
+  EXPECT_EQ(skipped.size(), 7);
+  const std::string all = testing::PrintToString(skipped);
+  EXPECT_THAT(all, HasSubstr("abcdef.json has format_version 2, but this tilepipe reads 1"));
+  EXPECT_THAT(all, HasSubstr("backup.json must be named " + file.filename().string()));
   fs::remove(file);
   EXPECT_FALSE(find_afresh(16));
 }
