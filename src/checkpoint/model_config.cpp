@@ -72,7 +72,13 @@ const Layout& find_layout(const Path& path, const json& config) {
 std::int64_t read_size(const Path& path, const json& config, Setting<std::int64_t> setting,
                        std::int64_t most = kLargestSize) {
   const json* value = find_member(config, setting.key);
-  if (value == nullptr) return setting.fallback;
+  if (value == nullptr) {
+    // Null, which NaN is read as too, is a value only of a size that follows from the others.
+    if (setting.fallback == 0 || !config.contains(std::string(setting.key)))
+      return setting.fallback;
+    throw FileError(
+        path, fmt::format("{} is null or not finite, and must be a whole number", setting.key));
+  }
   const double size = value->is_number() ? value->get<double>() : 0;
   if (size < 1 || size > static_cast<double>(most) || size != std::floor(size)) {
     throw FileError(path, fmt::format("{} is {}, and must be a whole number from 1 to {}",
