@@ -14,7 +14,6 @@
 #include "cuda/gpu.hpp"
 #include "flag_checks.hpp"
 #include "plan/machine.hpp"
-#include "plan/plan_json.hpp"
 #include "presets.hpp"
 #include "report.hpp"
 #include "table.hpp"
@@ -143,7 +142,7 @@ Json json_of(const Measurement& measurement) {
           {"dequantizes", measurement.dequantizes},
           {"tuned", measurement.tuned},
           {"choice", measurement.choice},
-          {"plan", measurement.plan ? Json(nlohmann::json(*measurement.plan)) : Json()}};
+          {"plan", measurement.plan ? Json(describe(*measurement.plan)) : Json()}};
 }
 
 Json json_of(const Cell& cell) {

@@ -16,7 +16,7 @@ namespace tilepipe::cli {
 
 /// One way of running one cell.
 struct Measurement {
-  std::string backend;  ///< "cpu", "hopper" or "cublaslt".
+  std::string backend;  ///< "cpu", "hopper", "portable" or "cublaslt".
   std::string choice;   ///< The plan, or cuBLASLt's candidates.
   std::optional<Plan> plan = std::nullopt;
   bool tuned = false;

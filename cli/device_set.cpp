@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <string_view>
 
 #include "cuda/gpu.hpp"
@@ -16,23 +15,10 @@
 namespace tilepipe::cli {
 namespace {
 
-Device parse_member(const std::string& text) {
-  if (text == "cpu") return Device::cpu();
-  constexpr std::string_view kPrefix = "cuda:";
-  const std::string digits = text.substr(text.starts_with(kPrefix) ? kPrefix.size() : 0);
-  int ordinal = -1;
-  std::from_chars(digits.data(), digits.data() + digits.size(), ordinal);
-  if (ordinal < 0 || digits != std::to_string(ordinal)) {
-    throw InvalidArgument(
-        fmt::format("--devices has '{}', but each must be N, cuda:N or cpu", text));
-  }
-  return Device::cuda(ordinal);
-}
-
 DeviceSet parse_members(const std::vector<std::string>& names) {
   const std::string flag = fmt::format("--devices {}", fmt::join(names, ","));
   std::vector<Device> members(names.size());
-  std::ranges::transform(names, members.begin(), parse_member);
+  std::ranges::transform(names, members.begin(), parse_device);
   if (members.size() < 2 || members.size() > kMaxDevices) {
     throw InvalidArgument(fmt::format("{} must name 2 to {} devices", flag, kMaxDevices));
   }
@@ -126,9 +112,9 @@ std::vector<Strategy> strategies_for(int devices) {
   return strategies;
 }
 
-DeviceSet default_devices() {
-  if (gpu::count() == 0) return {{Device::cpu(), Device::cpu()}};
-  if (gpu::count() == 1) return split_gpu(Device::cuda(), 2);
+DeviceSet default_devices(Device first, bool is_named) {
+  if (first.is_cpu()) return {{Device::cpu(), Device::cpu()}};
+  if (is_named || gpu::count() == 1) return split_gpu(first, 2);
   DeviceSet devices;
   for (int ordinal = 0; ordinal < std::min(gpu::count(), kMaxDevices); ++ordinal) {
     devices.members.emplace_back(Device::cuda(ordinal));
@@ -139,6 +125,7 @@ DeviceSet default_devices() {
 void DeviceFlags::add_to(CLI::App& verb, bool lists) {
   CLI::Option* devices = verb.add_option("--devices", devices_,
                                          "Spread the block over GPUs (0,1) or threads (cpu,cpu)")
+                             ->check(parsed_by(parse_device))
                              ->delimiter(',');
   CLI::Option* parts =
       verb.add_option("--partitions", partitions_, "Spread it over this many parts of one GPU")
@@ -149,7 +136,7 @@ void DeviceFlags::add_to(CLI::App& verb, bool lists) {
   } else {
     parts->expected(1)->allow_extra_args(false);
   }
-  if (CLI::Option* device = verb.get_option_no_throw("--device")) devices->excludes(device);
+  devices->excludes("--device");
 }
 
 std::vector<DeviceSet> DeviceFlags::resolve(Device whole) const {

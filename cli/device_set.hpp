@@ -41,13 +41,15 @@ nlohmann::ordered_json to_json(const DeviceSet& devices);
 /// Every strategy but `auto` that differs from the others on this many devices, baselines first.
 std::vector<Strategy> strategies_for(int devices);
 
-/// All GPUs if there are several, else two partitions of the one, else two CPU threads.
-DeviceSet default_devices();
+/// All GPUs if there are several and the user has not named `first`, else two partitions of it or
+/// two CPU threads.
+DeviceSet default_devices(Device first, bool is_named);
 
 /// --devices and --partitions.
 class DeviceFlags {
  public:
-  /// The object must outlive the parsing. With `lists`, --partitions takes several counts.
+  /// The verb must have --device, and the object must outlive the parsing. With `lists`,
+  /// --partitions takes several counts.
   void add_to(CLI::App& verb, bool lists);
 
   /// Empty without either flag. Partitions are those of `whole`.

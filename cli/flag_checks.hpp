@@ -4,8 +4,13 @@
 
 #include <CLI/CLI.hpp>
 #include <charconv>
+#include <cmath>
 #include <cstdint>
+#include <functional>
 #include <string>
+#include <string_view>
+
+#include "tilepipe/errors.hpp"
 
 namespace tilepipe::cli {
 
@@ -17,6 +22,30 @@ inline CLI::Validator integer_from(std::int64_t least, std::int64_t most) {
     if (text == std::to_string(value) && least <= value && value <= most) return {};
     return fmt::format("'{}' must be a whole number from {} to {}, without leading zeros", text,
                        least, most);
+  };
+  return {find_flaw, ""};
+}
+
+inline CLI::Validator positive_seconds() {
+  const auto find_flaw = [](const std::string& text) -> std::string {
+    double value = 0;
+    const char* end = text.data() + text.size();
+    if (std::from_chars(text.data(), end, value).ptr == end && std::isfinite(value) && value > 0)
+      return {};
+    return fmt::format("'{}' must be a positive number of seconds", text);
+  };
+  return {find_flaw, ""};
+}
+
+/// Accepts what `parse` does, so that an unknown name fails like any flag that cannot be parsed.
+inline CLI::Validator parsed_by(const std::function<void(std::string_view)>& parse) {
+  const auto find_flaw = [parse](const std::string& text) -> std::string {
+    try {
+      parse(text);
+      return {};
+    } catch (const InvalidArgument& error) {
+      return error.what();
+    }
   };
   return {find_flaw, ""};
 }

@@ -53,6 +53,8 @@ std::string ParallelProblem::describe_block(const Model& model) const {
 void ParallelFlags::add_to(CLI::App& verb, bool lists) {
   lists_ = lists;
   devices_.add_to(verb, lists);
+  // The strategy says what is pipelined.
+  verb.get_option("--no-pipelined")->excludes("--devices", "--partitions");
   verb.add_option("--layers", layers_, "On several devices: a chain of this many equal layers")
       ->check(integer_from(2, kMaxLayers));
 }

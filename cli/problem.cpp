@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "api/usable_gpu.hpp"
 #include "checkpoint/model_config.hpp"
 #include "core/experts.hpp"
 #include "cuda/gpu.hpp"
@@ -15,6 +16,7 @@
 #include "plan/machine.hpp"
 #include "presets.hpp"
 #include "tilepipe/tilepipe.hpp"
+#include "tune/cache.hpp"
 #include "verbs.hpp"
 
 namespace tilepipe::cli {
@@ -45,21 +47,44 @@ Model find_model(const std::string& name) {
       "--model '{}' is neither a folder nor a preset. The presets are {}", name, preset_names()));
 }
 
+/// The library skips such entries in silence, and the user may wonder why a call is not tuned.
+void warn_of_skipped_winners() {
+  const std::vector<std::string>& skipped = process_cache().skipped();
+  if (skipped.empty()) return;
+  fmt::print(stderr, "tilepipe: warning: skipped {} of the tuning cache's entries: {}{}\n",
+             skipped.size(), skipped.front(), skipped.size() > 1 ? ", and so on" : "");
+}
+
 }  // namespace
 
 Device parse_device(std::string_view text) {
-  if (text == "auto") return default_device();
   if (text == "cpu") return Device::cpu();
+  if (text == "cuda") return Device::cuda();
   constexpr std::string_view kPrefix = "cuda:";
-  int ordinal = text == "cuda" ? 0 : -1;
-  if (text.starts_with(kPrefix)) {
-    const char* end = text.data() + text.size();
-    if (std::from_chars(text.data() + kPrefix.size(), end, ordinal).ptr != end) ordinal = -1;
+  const std::string_view digits = text.substr(text.starts_with(kPrefix) ? kPrefix.size() : 0);
+  int ordinal = -1;
+  std::from_chars(digits.data(), digits.data() + digits.size(), ordinal);
+  if (ordinal < 0 || digits != std::to_string(ordinal)) {
+    throw InvalidArgument(fmt::format("'{}' must be cpu, cuda, cuda:N or N", text));
   }
-  if (ordinal < 0) {
-    throw InvalidArgument(fmt::format("--device '{}' must be auto, cpu, cuda or cuda:N", text));
-  }
-  return require_gpu(fmt::format("--device {}", text), ordinal);
+  return Device::cuda(ordinal);
+}
+
+CLI::Option* add_device_flag(CLI::App& verb, std::optional<Device>& device) {
+  const auto parse = [](std::string_view text) {
+    return text == "auto" ? std::nullopt : std::optional(parse_device(text));
+  };
+  return verb
+      .add_option_function<std::string>(
+          "--device", [&device, parse](const std::string& text) { device = parse(text); },
+          "auto, cpu, cuda, cuda:N or N")
+      ->check(parsed_by(parse))
+      ->default_str("auto");
+}
+
+Device resolve_device(std::optional<Device> device) {
+  if (!device) return default_device();
+  return device->is_cpu() ? *device : require_gpu("--device " + device_name(*device), device->gpu);
 }
 
 void ProblemFlags::add_to(CLI::App& verb, ProblemDefaults defaults) {
@@ -77,7 +102,7 @@ void ProblemFlags::add_to(CLI::App& verb, ProblemDefaults defaults) {
   if (defaults.runs) {
     add_execution_flags(verb, defaults.lists);
   } else {
-    device_ = "cpu";
+    device_ = Device::cpu();
   }
   verb.footer("Presets: " + preset_names());
 }
@@ -95,8 +120,9 @@ void ProblemFlags::add_model_flags(CLI::App& verb, bool lists) {
   CLI::Option* intermediate =
       verb.add_option("--intermediate", block_.intermediate, "Width between the two GEMMs")
           ->check(integer_from(1, kLargestSize));
-  CLI::Option* activation = verb.add_option("--activation", activation_,
-                                            "identity, relu, relu2, gelu, gelu_tanh or silu");
+  CLI::Option* activation =
+      verb.add_option("--activation", activation_, "identity, relu, relu2, gelu, gelu_tanh or silu")
+          ->check(parsed_by(parse_activation));
   CLI::Option* gated = verb.add_flag("--gated", block_.gated, "Use act(gate(x)) * up(x)");
   CLI::Option* bias = verb.add_flag("--bias", block_.bias, "Give every projection a bias");
   CLI::Option* experts =
@@ -112,19 +138,25 @@ void ProblemFlags::add_model_flags(CLI::App& verb, bool lists) {
 }
 
 void ProblemFlags::add_execution_flags(CLI::App& verb, bool lists) {
-  verb.add_option("--dtype", dtype_, "bf16 or fp16")->default_str("bf16");
+  verb.add_option("--dtype", dtype_, "bf16 or fp16")
+      ->check(parsed_by(parse_dtype))
+      ->default_str("bf16");
   CLI::Option* precision =
       verb.add_option("--precision", precisions_,
                       "Of the weights: bf16, fp16, fp8_tensor, fp8_row, fp8_block or mxfp8. "
-                      "The last four may end in :e5m2");
+                      "The last four may end in :e5m2")
+          ->check(parsed_by(parse_precision));
   if (lists) {
     precision->delimiter(',');
   } else {
     precision->expected(1)->allow_extra_args(false);
   }
-  verb.add_option("--device", device_, "auto, cpu, cuda or cuda:N")->capture_default_str();
-  verb.add_option("--kernel", kernel_, "auto, hopper, portable or cublaslt")->capture_default_str();
+  add_device_flag(verb, device_);
+  verb.add_option("--kernel", kernel_, "auto, hopper, portable or cublaslt")
+      ->check(parsed_by(parse_kernel))
+      ->capture_default_str();
   verb.add_option("--scheduler", scheduler_, "auto, single_tile, static or dynamic")
+      ->check(parsed_by(parse_scheduler))
       ->capture_default_str();
   verb.add_flag_callback(
       "--no-pipelined", [this] { options_.pipelined = false; }, "Launch once for each GEMM");
@@ -134,6 +166,7 @@ void ProblemFlags::add_execution_flags(CLI::App& verb, bool lists) {
   verb.add_option("--max-sms", options_.max_sms, "The most SMs or CPU threads to occupy")
       ->check(integer_from(1, std::numeric_limits<int>::max()));
   verb.add_option("--timeout-s", options_.timeout_s, "How long a tile waits for its input")
+      ->check(positive_seconds())
       ->capture_default_str();
 }
 
@@ -190,9 +223,13 @@ Problem ProblemFlags::resolve() const {
   problem.options = options_;
   problem.options.scheduler = parse_scheduler(scheduler_);
   problem.options.kernel = parse_kernel(kernel_);
-  validate("options", problem.options);
-  problem.device = parse_device(device_);
-  if (device_ == "auto" && problem.device.is_cpu()) problem.why_cpu = gpu::why_unavailable();
+  problem.device = resolve_device(device_);
+  if (!problem.device.is_cpu()) {
+    warn_of_skipped_winners();
+  } else if (!device_) {
+    problem.why_cpu = gpu::count() == 0 ? "there is no GPU: " + gpu::why_unavailable()
+                                        : why_too_old(gpu::properties(0));
+  }
   return problem;
 }
 
@@ -200,7 +237,9 @@ Device require_gpu(std::string_view flag, int ordinal) {
   if (gpu::count() == 0) {
     throw DeviceError(fmt::format("{}: there is no GPU: {}", flag, gpu::why_unavailable()));
   }
-  gpu::properties(ordinal);  // Refuses an ordinal that does not exist.
+  if (const auto reason = why_too_old(gpu::properties(ordinal))) {
+    throw DeviceError(fmt::format("{}: {}", flag, *reason));
+  }
   return Device::cuda(ordinal);
 }
 
@@ -209,7 +248,7 @@ std::string device_name(Device device) {
 }
 
 std::string describe_device(const Problem& problem) {
-  if (problem.why_cpu) return fmt::format("cpu, because there is no GPU: {}", *problem.why_cpu);
+  if (problem.why_cpu) return fmt::format("cpu, because {}", *problem.why_cpu);
   if (problem.device.is_cpu()) return "cpu";
   return fmt::format("{} ({})", device_name(problem.device),
                      gpu::properties(problem.device.gpu).name);

@@ -16,7 +16,8 @@
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;
-}
+class Option;
+}  // namespace CLI
 
 namespace tilepipe::cli {
 
@@ -35,7 +36,7 @@ struct Problem {
   std::vector<std::int64_t> tokens;  ///< Never empty.
   DType dtype = DType::kBFloat16;
   Device device;
-  /// Why the CPU was chosen, if --device left the choice open and there is no GPU.
+  /// Why the CPU was chosen, if --device left the choice open and no GPU can be used.
   std::optional<std::string> why_cpu = std::nullopt;
   Options options;
   /// Those that --precision named, each with `dtype`.
@@ -76,15 +77,19 @@ class ProblemFlags {
   std::vector<std::int64_t> tokens_;
   std::optional<std::string> dtype_;
   std::vector<std::string> precisions_;
-  std::string device_ = "auto";
+  std::optional<Device> device_;
   std::string scheduler_ = "auto";
   std::string kernel_ = "auto";
   Options options_;
 };
 
-/// The value of --device.
+/// "cpu", "cuda", "cuda:N" or "N". The GPU need not exist.
 Device parse_device(std::string_view text);
-/// Throws, naming the flag that asked for it, unless the GPU exists.
+/// Adds --device. `device` stays empty for "auto", and must outlive the parsing.
+CLI::Option* add_device_flag(CLI::App& verb, std::optional<Device>& device);
+/// What --device stands for. Throws if that is a GPU which cannot be used.
+Device resolve_device(std::optional<Device> device);
+/// Throws, naming the flag that asked for it, unless the GPU exists and is new enough.
 Device require_gpu(std::string_view flag, int ordinal);
 
 /// "cpu" or "cuda:0".

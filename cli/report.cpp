@@ -1,10 +1,12 @@
 #include "report.hpp"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <span>
 
+#include "checkpoint/file_error.hpp"
 #include "cuda/gpu.hpp"
 #include "problem.hpp"
 #include "verbs.hpp"
@@ -23,6 +25,12 @@ checkpoint::OutputFile open_output(const std::string& path) {
 void JsonReport::add_to(CLI::App& verb) {
   verb.add_option("--json", path_, "Also write the results as JSON; - is standard output")
       ->type_name("FILE");
+}
+
+void JsonReport::refuse_same_file(std::string_view flag,
+                                  const std::optional<std::string>& other) const {
+  if (!path_ || !other || !checkpoint::same_destination(*other, *path_)) return;
+  throw checkpoint::FileError(*path_, fmt::format("--json must not be the same file as {}", flag));
 }
 
 void JsonReport::open() {

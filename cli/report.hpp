@@ -31,6 +31,8 @@ class JsonReport {
   void add_to(CLI::App& verb);
   [[nodiscard]] const std::optional<std::string>& path() const { return path_; }
 
+  /// Throws if `other`, the file of another flag, is the report's too.
+  void refuse_same_file(std::string_view flag, const std::optional<std::string>& other) const;
   /// Call it before the work; see open_output(). Like write(), it does nothing without --json.
   void open();
   /// Writes format_version, tilepipe_version, verb, device and gpu, and then `fields`.

@@ -4,12 +4,14 @@
 #include <algorithm>
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <set>
 #include <stdexcept>
 #include <utility>
 
 #include "bench_figures.hpp"
-#include "core/chain.hpp"
+#include "flag_checks.hpp"
+#include "problem.hpp"
 #include "progress.hpp"
 #include "report.hpp"
 #include "selftest_suite.hpp"
@@ -21,6 +23,7 @@ namespace tilepipe::cli {
 namespace {
 
 struct SelftestFlags {
+  std::optional<Device> device;
   DeviceFlags devices;
   JsonReport report;
   std::string suite = "all";
@@ -141,13 +144,14 @@ Json suite_json(const Suite& suite, const std::vector<Finding>& findings) {
 }
 
 void selftest(SelftestFlags& flags) {
-  validate("options", flags.options);
-  std::vector<DeviceSet> device_sets = flags.devices.resolve(default_device());
+  const Device whole = resolve_device(flags.device);
+  std::vector<DeviceSet> device_sets = flags.devices.resolve(whole);
   const auto wants = [&](std::string_view suite) {
     return flags.suite == "all" || flags.suite == suite;
   };
   if (device_sets.empty()) {
-    device_sets.push_back(wants("strategies") ? default_devices() : DeviceSet{{default_device()}});
+    device_sets.push_back(wants("strategies") ? default_devices(whole, flags.device.has_value())
+                                              : DeviceSet{{whole}});
   }
   const Device first = device_sets.front().device();
   if (flags.suite == "portable" && first.is_cpu()) {
@@ -189,11 +193,13 @@ void add_selftest(CLI::App& app) {
   CLI::App* verb = app.add_subcommand(
       "selftest", "Check the portable kernel, FP8 and every parallel strategy on this machine");
   const auto flags = std::make_shared<SelftestFlags>();
+  add_device_flag(*verb, flags->device);
   flags->devices.add_to(*verb, /*lists=*/true);
   verb->add_option("--suite", flags->suite, "What to check")
       ->check(CLI::IsMember({"all", "portable", "fp8", "strategies"}))
       ->capture_default_str();
   verb->add_option("--timeout-s", flags->options.timeout_s, "How long a tile waits for its input")
+      ->check(positive_seconds())
       ->capture_default_str();
   flags->report.add_to(*verb);
   verb->footer(

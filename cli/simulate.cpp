@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <memory>
 
-#include "checkpoint/file_error.hpp"
 #include "flag_checks.hpp"
 #include "problem.hpp"
 #include "progress.hpp"
@@ -144,9 +143,20 @@ nlohmann::ordered_json simulated_fields(const sim::Scenario& scenario, const Mod
   return fields;
 }
 
-Simulated simulate_strategies(sim::Comparison& comparison, Strategy asked) {
+/// Only those that ParallelMlp would accept.
+std::vector<Strategy> strategies_to_simulate(Strategy asked, int devices) {
   std::vector<Strategy> strategies{asked};
   if (asked == Strategy::kAuto) strategies.assign(sim::kStrategies.begin(), sim::kStrategies.end());
+  if (devices % 2 != 0) std::erase(strategies, Strategy::kHybrid);
+  if (strategies.empty()) {
+    throw InvalidArgument(fmt::format(
+        "--strategy is 'hybrid', which needs an even number of devices, but got {}", devices));
+  }
+  return strategies;
+}
+
+Simulated simulate_strategies(sim::Comparison& comparison,
+                              const std::vector<Strategy>& strategies) {
   Progress progress(strategies.size() + 1);
   progress.step("one GPU");
   Simulated simulated{comparison.one_gpu_us(), comparison.one_gpu_library_us()};
@@ -160,17 +170,15 @@ Simulated simulate_strategies(sim::Comparison& comparison, Strategy asked) {
 void simulate_problem(SimulateFlags& flags) {
   const Problem problem = flags.problem.resolve();
   require_dense(problem.models.front(), "simulate");
-  const Strategy asked = parse_strategy(flags.strategy);
   const sim::Scenario scenario = scenario_of(flags, problem);
   sim::Comparison comparison(scenario);
-  const std::optional<std::string>& report = flags.report.path();
-  if (flags.trace && report && checkpoint::same_destination(*flags.trace, *report)) {
-    throw checkpoint::FileError(*report, "--json must not be the same file as --trace");
-  }
+  const std::vector<Strategy> strategies =
+      strategies_to_simulate(parse_strategy(flags.strategy), scenario.conditions.devices.count);
+  flags.report.refuse_same_file("--trace", flags.trace);
   const auto trace = flags.trace ? std::optional(open_output(*flags.trace)) : std::nullopt;
   flags.report.open();
 
-  const Simulated simulated = simulate_strategies(comparison, asked);
+  const Simulated simulated = simulate_strategies(comparison, strategies);
   print_scenario(scenario, problem.models.front());
   print_simulated(simulated);
   if (trace) {
@@ -211,6 +219,7 @@ void add_simulate(CLI::App& app) {
       ->check(CLI::IsMember({"burst", "sustained"}));
   verb->add_option("--strategy", flags->strategy,
                    "auto for all, or pipeline, micro_batch, tensor, tensor_pipelined or hybrid")
+      ->check(parsed_by(parse_strategy))
       ->capture_default_str();
   verb->add_option("--trace", flags->trace,
                    "The best strategy's trace, for Perfetto; - is standard output")

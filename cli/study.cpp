@@ -21,7 +21,7 @@ namespace {
 
 struct StudyFlags {
   std::string name;
-  std::string device = "cuda";
+  std::optional<Device> device;
   bool without_counters = false;
   std::optional<std::string> output;
   studies::Settings settings;
@@ -135,15 +135,17 @@ void run_study(StudyFlags& flags) {
   if (!is_machine && (flags.output || !settings.base_machine.empty())) {
     throw InvalidArgument("--output and --base belong to the study `machine`");
   }
-  flags.report.open();
   const std::string path = flags.output.value_or("measured-machine.json");
+  if (is_machine) flags.report.refuse_same_file("--output", path);
+  flags.report.open();
   const auto machine_file = is_machine ? std::optional(open_output(path)) : std::nullopt;
-  if (flags.device == "cpu") throw InvalidArgument("--device is cpu, but a study needs a GPU");
-  require_gpu("study " + flags.name, 0);
-  settings.device = parse_device(flags.device);
+  if (flags.device == Device::cpu())
+    throw InvalidArgument("--device is cpu, but a study needs a GPU");
+  settings.device = require_gpu("study " + flags.name, flags.device.value_or(Device::cuda()).gpu);
   if (!flags.without_counters) {
     settings.profiled_command = {std::filesystem::read_symlink("/proc/self/exe"), "study",
-                                 flags.name, "--device=" + flags.device, "--profiled"};
+                                 flags.name, "--device=" + device_name(settings.device),
+                                 "--profiled"};
   }
 
   studies::Findings findings;
@@ -175,7 +177,7 @@ void add_study(CLI::App& app) {
   }
   verb->footer(summaries);
   verb->add_option("name", flags->name, "The study")->required()->check(CLI::IsMember(names));
-  verb->add_option("--device", flags->device, "cuda or cuda:N")->capture_default_str();
+  add_device_flag(*verb, flags->device)->description("auto, cuda, cuda:N or N");
   verb->add_flag("--no-counters", flags->without_counters, "Do not run ncu");
   verb->add_option("--output", flags->output,
                    "For machine: the file; measured-machine.json by default")

@@ -5,7 +5,7 @@
 #include <memory>
 #include <stdexcept>
 
-#include "checkpoint/file_error.hpp"
+#include "flag_checks.hpp"
 #include "report.hpp"
 #include "table.hpp"
 #include "tilepipe/errors.hpp"
@@ -89,10 +89,7 @@ void trace_problem(const CLI::App& verb, TraceFlags& flags) {
   if (!parallel && verb.count("--strategy") > 0) {
     throw InvalidArgument("--strategy needs --devices or --partitions");
   }
-  const std::optional<std::string>& report = flags.report.path();
-  if (flags.output && report && checkpoint::same_destination(*flags.output, *report)) {
-    throw checkpoint::FileError(*report, "--json must not be the same file as --output");
-  }
+  flags.report.refuse_same_file("--output", flags.output);
   const auto output = flags.output ? std::optional(open_output(*flags.output)) : std::nullopt;
   flags.report.open();
 
@@ -126,6 +123,7 @@ void add_trace(CLI::App& app) {
   flags->parallel.add_to(*verb, /*lists=*/false);
   verb->add_option("--strategy", flags->strategy,
                    "On several devices: pipeline, tensor_pipelined, hybrid or auto")
+      ->check(parsed_by(parse_strategy))
       ->capture_default_str();
   verb->add_option("--output", flags->output, "The trace, for Perfetto; - is standard output")
       ->type_name("FILE");

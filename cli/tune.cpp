@@ -9,6 +9,7 @@
 #include "bench_figures.hpp"
 #include "bench_suite.hpp"
 #include "expert_problem.hpp"
+#include "flag_checks.hpp"
 #include "progress.hpp"
 #include "report.hpp"
 #include "table.hpp"
@@ -94,8 +95,8 @@ Json json_of(const TunedCell& cell) {
                {"candidates", report.candidates},
                {"rejected", report.rejected},
                {"elapsed_s", report.elapsed_s},
-               {"cache_file", report.cache_file},
-               {"cache_error", report.cache_error}});
+               {"cache_file", or_null(report.cache_file)},
+               {"cache_error", or_null(report.cache_error)}});
   return json;
 }
 
@@ -107,7 +108,7 @@ void tune_problem(TuneFlags& flags) {
         "--transposed is for 16-bit weights: quantised ones have the same plans in either order");
   }
   if (problem.why_cpu) {
-    throw DeviceError(fmt::format("tune needs a GPU, but there is none: {}", *problem.why_cpu));
+    throw DeviceError(fmt::format("tune needs a GPU, but {}", *problem.why_cpu));
   }
   flags.report.open();
   const std::vector<TunedCell> cells = tune_cells(problem, flags);
@@ -134,9 +135,13 @@ void add_tune(CLI::App& app) {
   CLI::App* verb = app.add_subcommand("tune", "Measure ways to run a block, and save the fastest");
   const auto flags = std::make_shared<TuneFlags>();
   flags->problem.add_to(*verb, {.lists = true});
+  // Only pipelined calls on the whole GPU take a winner.
+  for (const char* flag : {"--no-pipelined", "--max-sms"})
+    verb->remove_option(verb->get_option(flag));
   verb->add_flag("--transposed", flags->transposed,
                  "The weights lie in [in, out] order, as GPT-2's");
   verb->add_option("--budget-s", flags->budget_s, "Seconds to spend on each model and token count")
+      ->check(positive_seconds())
       ->capture_default_str();
   flags->report.add_to(*verb);
   verb->callback([flags] { tune_problem(*flags); });

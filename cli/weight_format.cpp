@@ -23,8 +23,8 @@ WeightFormat parse_precision(std::string_view text) {
     if (colon != std::string_view::npos) kind.format = parse_fp8_format(text.substr(colon + 1));
     return {.quantization = kind};
   } catch (const InvalidArgument& error) {
-    throw InvalidArgument(fmt::format(
-        "--precision '{}' must be bf16, fp16, RECIPE or RECIPE:FORMAT; {}", text, error.what()));
+    throw InvalidArgument(
+        fmt::format("'{}' must be bf16, fp16, RECIPE or RECIPE:FORMAT; {}", text, error.what()));
   }
 }
 

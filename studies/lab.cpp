@@ -16,7 +16,6 @@ namespace tilepipe::studies {
 namespace {
 
 constexpr double kLongLaunchUs = 20e3;
-constexpr int kOldestCapability = 80;
 
 constexpr std::array<std::pair<std::string_view, void (*)(Lab&)>, kTopics.size()> kStudies{{
     {"threads", study_threads},
@@ -32,11 +31,6 @@ constexpr std::array<std::pair<std::string_view, void (*)(Lab&)>, kTopics.size()
 struct AllCounted : std::exception {};
 
 cudaDeviceProp select_gpu(Device device) {
-  if (const gpu::Properties& card = gpu::properties(device.gpu);
-      card.compute_capability < kOldestCapability) {
-    throw DeviceError(text("the studies need compute capability 8.0 or later, but %s has %.1f",
-                           card.name.c_str(), card.compute_capability / 10.0));
-  }
   cudaDeviceProp properties{};
   gpu::require(cudaSetDevice(device.gpu), "selecting the GPU");
   gpu::require(cudaGetDeviceProperties(&properties, device.gpu), "describing the GPU");

@@ -141,7 +141,10 @@ def test_selftest_fails_when_tiles_miss_their_deadline(cli):
         ("trace --model gpt2 --strategy pipeline", "--strategy needs"),
         ("trace --model gpt2 --devices cpu,cpu --strategy tensor", "cuBLASLt"),
         ("trace --model gpt2 --devices cpu,cpu --strategy ring", "ring"),
-        ("selftest --timeout-s 0", "timeout_s"),
+        ("selftest --timeout-s 0", "must be a positive number"),
+        ("selftest --suite portable --device cpu", "needs a GPU"),
+        ("selftest --device 63", "GPU"),
+        ("bench --devices cpu,cpu --no-pipelined", "excludes"),
         ("selftest --suite portable --devices cpu,cpu", "needs a GPU"),
     ],
 )

@@ -119,8 +119,8 @@ def test_the_selftest_of_quantised_weights(cli, tiled_device):
     [
         ("run --precision fp4", "must be one of: fp8_tensor"),
         ("run --precision mxfp8:e3m4", "must be one of: e4m3, e5m2"),
-        ("run --precision bf16:e5m2", "--precision 'bf16:e5m2'"),
-        ("run --precision bf16,mxfp8", "--precision 'bf16,mxfp8'"),
+        ("run --precision bf16:e5m2", "--precision: 'bf16:e5m2'"),
+        ("run --precision bf16,mxfp8", "--precision: 'bf16,mxfp8'"),
         ("run --precision fp16 --dtype bf16", "one 16-bit format"),
         ("bench --precision bf16,fp16", "one 16-bit format"),
         ("tune --precision mxfp8 --transposed", "--transposed is for 16-bit weights"),
@@ -129,5 +129,5 @@ def test_the_selftest_of_quantised_weights(cli, tiled_device):
 )
 def test_refusals(cli, words, message):
     process = command(cli, *words.split(), *BLOCK, "--device", "cpu")
-    assert process.returncode == 1
+    assert process.returncode in (1, 2)
     assert message in process.stderr

@@ -62,6 +62,10 @@ def test_micro_batching_is_by_default_the_published_baseline(cli, tokens, publis
     assert latencies(report)["micro_batch"] == pytest.approx(published_us, rel=0.15)
 
 
+def test_an_odd_number_of_gpus_has_no_hybrid(cli):
+    assert list(latencies(report_of(cli, *SMALL, "--gpus", 3))) == STRATEGIES[:-1]
+
+
 def test_one_strategy_alone_gets_the_same_time(cli):
     alone = latencies(report_of(cli, *SMALL, "--strategy", "hybrid"))
     assert alone == {"hybrid": latencies(report_of(cli, *SMALL))["hybrid"]}
@@ -139,6 +143,7 @@ def test_eight_gpus_and_16384_tokens_take_under_two_seconds(cli, problem):
         (["--gpus", 2, "--partitions", 2], "excludes"),
         (["--partitions", 2, "--tensors", "every"], "partitions share one x and one y"),
         (["--strategy", "ring"], "tensor_pipelined"),
+        (["--strategy", "hybrid", "--gpus", 3], "needs an even number of devices"),
         (["--layers", 4], "a gated block has 2"),
         (["--tokens", 0], "must be at least 1"),
         (["--tokens", 2**30], "can be played"),

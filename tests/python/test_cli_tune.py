@@ -38,8 +38,8 @@ def routes(cli, cache, tokens):
     [
         ([], "needs a GPU"),
         (["--device", "cpu"], "the device is the CPU"),
-        (["--device", "cpu", "--budget-s", "-1"], "budget_s is -1"),
-        (["--device", "cpu", "--max-sms", "8"], "max_sms is 8"),
+        (["--device", "cpu", "--budget-s", "-1"], "'-1' must be a positive number"),
+        (["--device", "cpu", "--max-sms", "8"], "not expected"),
     ],
 )
 def test_what_cannot_be_tuned_is_refused(cli, tmp_path, flags, message):
@@ -61,7 +61,9 @@ def test_a_later_process_takes_the_winner_until_its_entry_is_damaged(cli, hopper
     assert (same["tuned"], same["backend"], other["tuned"]) == (True, tuned["backend"], False)
 
     os.truncate(tuned["cache_file"], 100)
-    assert not routes(cli, tmp_path, "24")[0]["tuned"]
+    process = run(cli, tmp_path, "bench", "--rounds", "1", "--tokens", "24")
+    assert not cells(process)[0]["tilepipe"]["tuned"]
+    assert f"{tuned['cache_file']} is damaged" in process.stderr
 
 
 @pytest.mark.slow
@@ -77,5 +79,5 @@ def test_eight_processes_tune_into_one_empty_directory(cli, hopper, tmp_path):
 def test_a_cache_that_cannot_be_written_is_only_a_warning(cli, hopper, tmp_path):
     (tmp_path / "file").touch()
     process = run(cli, tmp_path / "file" / "cache", "tune", "--kernel", OWN_KERNEL, *QUICKLY)
-    assert cells(process)[0]["cache_file"] == ""
+    assert cells(process)[0]["cache_file"] is None
     assert "not saved" in process.stderr
