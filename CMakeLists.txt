@@ -14,6 +14,11 @@ include(cmake/Dependencies.cmake)
 
 add_library(tilepipe SHARED)
 add_library(tilepipe::tilepipe ALIAS tilepipe)
+# A new field changes a struct's layout, so a program loads only the minor version that it was built
+# for. A wheel's library serves only that wheel, which cannot hold symbolic links.
+if(NOT SKBUILD)
+  set_target_properties(tilepipe PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+endif()
 target_compile_features(tilepipe PUBLIC cxx_std_20)
 target_include_directories(tilepipe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:include>)

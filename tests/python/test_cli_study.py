@@ -12,7 +12,7 @@ import pytest
 from backends import require_gpu
 
 ROOT = Path(__file__).parents[2]
-RECORDED = ROOT / "docs" / "studies"
+RECORDED = ROOT / "tests" / "formats" / "v1" / "studies"
 STUDIES = ["threads", "memory", "warps", "window", "ladder", "fusion", "machine"]
 BLOCK = ["--hidden", 256, "--intermediate", 4096, "--activation", "relu", "--tokens", 8]
 
@@ -58,6 +58,7 @@ def test_without_a_gpu_a_study_says_so_and_writes_nothing(cli, tmp_path, name):
         (["warps", "--output", "x.json"], 1, "belong to the study `machine`"),
         (["warps", "--device", "cpu"], 1, "a study needs a GPU"),
         (["machine", "--output", "absent/x.json"], 1, "absent"),
+        (["machine", "--json", "measured-machine.json"], 1, "must not be the same file"),
     ],
 )
 def test_refuses_bad_flags(cli, tmp_path, arguments, status, message):
