@@ -52,6 +52,16 @@ def test_a_tile_starts_before_the_stage_before_it_has_ended(tiled_device):
     assert records["stored_ns"][4:6].max() < first_ticket_wakes < records["multiplied_ns"][3]
 
 
+def test_a_block_that_awaits_its_input_draws_no_further_ticket(tiled_device):
+    """One slow tile feeds 64 short ones, of which a block could hold several."""
+    block = random_chain(tiled_device, 1, [64, 16, 64 * 16])
+    overrides = {"plan": uniform_plan(tile_width=16), "workers": 8} | slow_first_stage(tiled_device)
+    _, records = call_recorded(block, **overrides)
+    first_ticket_wakes = records["reduced_ns"][0] + overrides["delay_ns"]
+    assert len(records["drawn_ns"]) == 65
+    assert (records["drawn_ns"][1:] < first_ticket_wakes).sum() <= overrides["workers"]
+
+
 class Cases:
     """Two shapes with three inputs each, in turn, and their bits when run a stage at a time."""
 

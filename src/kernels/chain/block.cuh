@@ -83,7 +83,7 @@ struct SharedStorage {
       mail_posted[warp].init(1);
       mail_read[warp].init(kMathWarps + kLoaders + 1);  // And the store warp.
     } else if (warp == kMailSlots) {
-      ticket_wanted.init(cluster_size);
+      ticket_wanted.init(kLoaders * cluster_size);
       ticket_received.init(1);
       poisoned = chunks_released = leader_products = 0;
     }

@@ -28,10 +28,14 @@ class InputLoader {
     for (;;) {
       const Assignment next = mailbox.take_as_warp(block_.lane);
       if (next.ticket == kNoTicket) return;
-      if (block_.combines(next.task) || block_.normalizes(next.task)) continue;
+      if (block_.combines(next.task) || block_.normalizes(next.task)) {
+        allow_next_draw();
+        continue;
+      }
       if (is_abandoned) poison();  // Only during a task is the other block sure to be there.
       waited_ns_ = 0;
       if (gathers(block_, next.task)) {
+        allow_next_draw();
         gather_tokens(next.task);
       } else {
         load_tokens(next);
@@ -47,6 +51,13 @@ class InputLoader {
   }
 
  private:
+  /// A short task's weights are all requested long before its input comes. A block that drew again
+  /// then would line up tasks for itself which others could run side by side.
+  __device__ __forceinline__ void allow_next_draw(bool is_due = true) const {
+    if (is_due && block_.lane == 0) block_.shared.ticket_wanted.arrive_in(0);
+    __syncwarp();
+  }
+
   /// Moves `flags.begin` past what is published, waiting until it reaches `needed`. The flags are
   /// this launch's own, or else those of `link_row`.
   __device__ __forceinline__ void await_flags(const Assignment& next, FlagRange& flags, int needed,
@@ -175,6 +186,7 @@ class InputLoader {
                                      : blocks_before_flag(schedule, work, flags.begin);
         k_ready = k + ((blocks - k) & -depth);
       }
+      allow_next_draw(k == work.k_begin);
       ring_.stream(
           work, k, k_ready, tokens, boxes, [](int) {}, TokenScaleLoader(block_, work));
       k = k_ready;

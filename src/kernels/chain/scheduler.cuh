@@ -45,7 +45,7 @@ class SchedulerRole {
   __device__ __forceinline__ void draw(std::uint32_t count) {
     SharedStorage& shared = block_.shared;
     if (count > 0) {
-      // Drawing no earlier than the loaders ask keeps the work with whoever is free first. Both
+      // Drawing no earlier than both loaders ask keeps the work with whoever is free first. Both
       // blocks ask, which also shows that the second has taken the previous ticket.
       shared.ticket_wanted.wait(count - 1);
       ticket_ = source_.next();
