@@ -6,6 +6,8 @@ if(TARGET tilepipe_hopper_kernels)
   target_compile_definitions(tilepipe_hopper_kernels PRIVATE TILEPIPE_QUICK_BUILD)
 endif()
 
+# tilepipe_compile_for_every_gpu() also leaves out Blackwell's copies of the small kernels.
+
 # These spend longer in the optimiser than they would gain from it.
 foreach(target tilepipe_api tilepipe_checkpoint tilepipe_cli tilepipe_cuda tilepipe_parallel
                tilepipe_protocol tilepipe_python tilepipe_studies checkpoint_test cli_test

@@ -53,6 +53,18 @@ function(tilepipe_add_part name)
   target_link_libraries(tilepipe PRIVATE $<BUILD_INTERFACE:tilepipe_${name}>)
 endfunction()
 
+# For kernels that need nothing of a particular GPU. A driver cannot compile the PTX of a newer
+# toolkit, so only GPUs past Blackwell rely on that.
+function(tilepipe_compile_for_every_gpu target)
+  set(flags --generate-code=arch=compute_80,code=sm_80)
+  if(TILEPIPE_QUICK_BUILD)
+    list(APPEND flags --generate-code=arch=compute_90,code=sm_90)
+  else()
+    list(APPEND flags "--generate-code=arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90]")
+  endif()
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+endfunction()
+
 # Sets the variable `name` to the given small .cu files, or in a unity build to one file that includes
 # them all: most of nvcc's time for them goes into the headers that they share.
 function(tilepipe_join_cuda_files name)

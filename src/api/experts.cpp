@@ -81,7 +81,7 @@ void sort_slots(const Choices& choices, const ExpertSchedule& schedule,
                 const Execution& execution) {
   if (execution.device.is_cpu()) return route(choices, schedule);
 #if TILEPIPE_HAS_CUDA
-  gpu::route(choices, schedule, execution.stream);
+  gpu::route(choices, schedule, execution.device.gpu, execution.stream);
 #endif
 }
 

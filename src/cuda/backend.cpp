@@ -28,13 +28,17 @@ const void* hopper_kernel(Precision precision, DType dtype, ChainVariant variant
                                    : kernels::fp16_chain_kernel(variant);
 }
 
+/// Code from older PTX lacks the wait, so it must not start early on any GPU.
+bool waits_for_earlier_kernels(const cudaFuncAttributes& attributes) {
+  return attributes.ptxVersion >= kHopperCapability;
+}
+
 /// What the code that a GPU runs for the portable kernel can do. That may be less than the GPU can,
 /// if the driver compiled it from older PTX.
 struct PortableKernel {
   const void* function = nullptr;
   bool starts_early = false;
   bool has_launch_control = false;
-  int wide_slots = 0;
   int shared_bytes = 0;
 };
 
@@ -85,12 +89,10 @@ class GpuState {
       require(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal),
               "loading the portable kernel");
       namespace portable = kernels::portable;
-      const int more_slots = smaller((room - portable::kSharedBytes) / portable::kWideSlotBytes,
-                                     portable::kMostWideSlots - portable::kFewestWideSlots);
-      portable_ = {function, attributes.ptxVersion >= kHopperCapability,
-                   attributes.ptxVersion >= kBlackwellCapability,
-                   portable::kFewestWideSlots + more_slots,
-                   portable::kSharedBytes + more_slots * portable::kWideSlotBytes};
+      portable_ = {
+          function, waits_for_earlier_kernels(attributes),
+          attributes.ptxVersion >= kBlackwellCapability,
+          room >= portable::kDeepSharedBytes ? portable::kDeepSharedBytes : portable::kSharedBytes};
       require(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                    portable_.shared_bytes),
               "loading the portable kernel");
@@ -98,7 +100,20 @@ class GpuState {
     return portable_;
   }
 
+  /// The same.
+  bool route_starts_early() {
+    std::call_once(has_route_, [&] {
+      const RelaxedCapture relaxed;
+      cudaFuncAttributes attributes{};
+      require(cudaFuncGetAttributes(&attributes, kernels::route_function()), "loading the sort");
+      route_starts_early_ = waits_for_earlier_kernels(attributes);
+    });
+    return route_starts_early_;
+  }
+
  private:
+  std::once_flag has_route_;
+  bool route_starts_early_ = false;
   std::once_flag has_portable_;
   PortableKernel portable_;
   std::once_flag has_record_;
@@ -222,8 +237,10 @@ void normalize(DType dtype, const RowNorm& norm, CUstream_st* stream) {
   require(kernels::launch_norm(dtype, norm, stream), "launching the norm");
 }
 
-void route(const Choices& choices, const ExpertSchedule& schedule, CUstream_st* stream) {
-  require(kernels::launch_route(choices, schedule, stream), "sorting tokens by expert");
+void route(const Choices& choices, const ExpertSchedule& schedule, int ordinal,
+           CUstream_st* stream) {
+  require(kernels::launch_route(choices, schedule, state_of(ordinal).route_starts_early(), stream),
+          "sorting tokens by expert");
 }
 
 void launch(const LaunchRequest& request) {
@@ -240,7 +257,7 @@ void launch_portable(const LaunchRequest& request) {
   const PortableKernel& kernel = state_of(gpu).portable_kernel(gpu);
 
   kernels::portable::Parameters parameters{};
-  parameters.wide_slots = kernel.wide_slots;
+  parameters.has_deep_ring = kernel.shared_bytes == kernels::portable::kDeepSharedBytes;
   parameters.rules = ticket_rules(request, 1);
   // Permits need a block for each ticket, which would take every SM in spite of a limit.
   parameters.draws_by_permit = kernel.has_launch_control && !request.workers &&

@@ -13,7 +13,8 @@ namespace tilepipe::gpu {
 /// These queue work on the stream. The tensors' GPU must be current.
 void copy(const Copy& copy, CUstream_st* stream);
 void normalize(DType dtype, const RowNorm& norm, CUstream_st* stream);
-void route(const Choices& choices, const ExpertSchedule& schedule, CUstream_st* stream);
+void route(const Choices& choices, const ExpertSchedule& schedule, int ordinal,
+           CUstream_st* stream);
 /// Of the Hopper kernel, and of the portable one, which takes no links and no quantised weights.
 void launch(const LaunchRequest& request);
 void launch_portable(const LaunchRequest& request);

@@ -1,10 +1,8 @@
-# These also serve GPUs other than Hopper: later ones compile the PTX when they first use it.
+# These also serve GPUs other than Hopper.
 tilepipe_join_cuda_files(small_kernels copy.cu exchange.cu measuring.cu pointwise.cu quantize.cu
                          route.cu)
 tilepipe_add_part(portable_kernels ${small_kernels})
-target_compile_options(
-  tilepipe_portable_kernels PRIVATE "--generate-code=arch=compute_80,code=[sm_80,compute_80]"
-                                    --generate-code=arch=compute_90,code=sm_90)
+tilepipe_compile_for_every_gpu(tilepipe_portable_kernels)
 
 tilepipe_add_part(hopper_kernels chain/bf16.cu chain/fp16.cu chain/ragged.cu chain/fp8.cu
                   chain/mxfp8.cu)

@@ -185,14 +185,19 @@ __global__ __launch_bounds__(kRouteThreads) void route_kernel(
 
 }  // namespace
 
-cudaError_t launch_route(const Choices& choices, const ExpertSchedule& schedule,
+const void* route_function() {
+  return reinterpret_cast<const void*>(&route_kernel);
+}
+
+cudaError_t launch_route(const Choices& choices, const ExpertSchedule& schedule, bool starts_early,
                          cudaStream_t stream) {
   const int slots = schedule.tokens * schedule.top_k;
   const int blocks = route_blocks(slots);
   cudaLaunchAttribute dependent{};
   dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   dependent.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(kRouteThreads), 0, stream, &dependent, 1};
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(kRouteThreads), 0,
+                                  stream,       &dependent,          starts_early ? 1U : 0U};
   const RouteWork work{
       choices, schedule, {schedule.top_k}, {schedule.tile_rows}, ceil_div(slots, blocks)};
   const cudaError_t status =

@@ -8,9 +8,10 @@ import torch
 
 import tilepipe
 from backends import SCHEDULERS, require_gpu
-from blocks import DTYPES, EXTRAS, assert_right, random_mlp
+from blocks import DTYPES, EXTRAS, assert_right, assert_same_bits, random_mlp
 from experts import assert_moe_right, moe_with_rows
 from guards import placed
+from plans import uniform_plan
 from tilepipe import _testing
 
 PORTABLE = tilepipe.Options(kernel="portable")
@@ -36,6 +37,17 @@ def test_every_shape_of_the_main_loop(gpu, layout, dtype):
         block |= {name: placed(block[name], layout) for name in ("gate", "up", "down")}
         assert _testing.route(**block, options=PORTABLE).backend == "portable"
         assert_right(block, options=PORTABLE)
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize(("layout", "width"), [("dense", 144), ("dense", 256), ("transposed", 256)])
+@pytest.mark.parametrize("hidden", [64, 128, 200, 1032])
+def test_both_rings_of_the_widest_tile(gpu, hidden, layout, width, dtype):
+    """An odd stagger_slots takes the two slots of GPUs with little shared memory."""
+    block = random_mlp(gpu, 333, hidden, 456, outputs=712, extras=EXTRAS, dtype=dtype)
+    block |= {name: placed(block[name], layout) for name in ("gate", "up", "down")}
+    plans = [uniform_plan(tile_width=width, stagger_slots=slots) for slots in (0, 1)]
+    assert_same_bits(*(assert_right(block, plan=plan, options=PORTABLE) for plan in plans))
 
 
 def test_transposed_rows_that_end_inside_sixteen_bytes(gpu):

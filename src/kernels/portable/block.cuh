@@ -14,6 +14,12 @@ inline constexpr int kBufferBytes = 98 * 1024;
 inline constexpr int kPieceBytes = 16;
 inline constexpr int kPieceValues = kPieceBytes / kElementBytes;
 
+/// For a value that all lanes have. This convinces ptxas of that, so that the code after it can use
+/// uniform registers and needs fewer instructions.
+__device__ __forceinline__ int same_in_warp(int value) {
+  return __reduce_max_sync(~0U, value);
+}
+
 struct SharedStorage {
   Task task;
   int ticket;  ///< kNoTicket tells the block to leave.

@@ -18,29 +18,29 @@ __device__ __forceinline__ std::uint32_t swizzled(int row, int piece, int row_pi
   return (row * row_pieces + (piece ^ row % 8)) * kPieceBytes;
 }
 
-/// Rows past the tile's edge are not loaded: they reach only sums that are never stored.
+/// Rows past the tile's edge reach only sums that are never stored, so they may hold anything. The
+/// widest shape fills them from the tile's first row, which is cheaper than a test for each copy.
 class Loader {
  public:
   /// Starts at K block `k`, and fills all slots but one. Only here may K end inside a slot.
   __device__ __forceinline__ Loader(const Block& block, const Tile& tile, const Pass& pass, int k,
                                     int steps) {
     const Shape shape = pass.shape;
-    slots_ = tile.slots(shape);
     const Place token = place_of(ptx::thread_number(), kBlockK);
     const bool transposed = tile.product().transposed;
     const Place weight = place_of(ptx::thread_number(), transposed ? shape.width : kBlockK);
     token_target_ = block.buffer_address() + shape.weight_bytes() + token.offset;
     weight_start_ = block.buffer_address() + ptx::thread_number() * kPieceBytes;
     weight_swizzle_ = weight.offset ^ ptx::thread_number() * kPieceBytes;
-    policy_ = ptx::copy_policy(__any_sync(~0U, tile.stage().plan.stream_weights));
+    const std::uint64_t policy = tile.weight_policy();
     k *= kBlockK;
-    find_tokens(tile, pass, token, k);
-    const int piece_values = find_weights(tile, pass, weight, k);
+    find_tokens(tile, pass, token, k - kBlockK);
+    const int piece_values = find_weights(tile, pass, weight, k - kBlockK);
 
     int k_left = tile.product().inputs - k;
 #pragma unroll 1
-    for (int slot = 0; slot + 1 < slots_; ++slot, k_left -= kBlockK) {
-      if (slot == steps) stop();
+    for (int slot = 0; slot + 1 < shape.slots; ++slot, k_left -= kBlockK) {
+      if (slot == steps) rounds_ = 0;
       const int start = slot * shape.slot_bytes();
       const int token_values = max(0, min(k_left - token.value, kPieceValues));
 #pragma unroll
@@ -49,49 +49,42 @@ class Loader {
         const int weight_values = !transposed                     ? token_values
                                   : weight.row_in(round) < k_left ? piece_values
                                                                   : 0;
-        ptx::copy_part_if(has_weights(round), weight_target(start, round),
-                          weights_[round] + slot * weight_step_, weight_values * kElementBytes,
-                          policy_);
+        weights_[round] += weight_step_;
+        ptx::copy_part_if(has_weights(round), weight_target(start, round), weights_[round],
+                          weight_values * kElementBytes, policy);
       }
 #pragma unroll
       for (int round = 0; round < kTokenRounds; ++round) {
         if (round == 1 && shape.tokens == kFewTokens.tokens) break;
-        ptx::copy_part_if(has_tokens(round), token_target(start, round),
-                          tokens_[round] + slot * kBlockK, token_values * kElementBytes);
+        tokens_[round] += kBlockK;
+        ptx::copy_part_if(has_tokens(round), token_target(start, round), tokens_[round],
+                          token_values * kElementBytes);
       }
       ptx::close_copy_group();
     }
-#pragma unroll
-    for (const std::uint16_t*& source : weights_) source += (slots_ - 1) * weight_step_;
-#pragma unroll
-    for (const std::uint16_t*& source : tokens_) source += (slots_ - 1) * kBlockK;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ int slots() const {
-    return slots_;
-  }
-
-  /// Later copies do nothing.
-  __device__ __forceinline__ void stop() {
-    rounds_ = 0;
   }
 
   /// One of kParts of the next K block's copies, into the slot `start` bytes into the ring.
   template <Shape kShape, bool kTransposed, int kParts>
-  __device__ __forceinline__ void copy_part(int part, std::uint32_t start) {
+  __device__ __forceinline__ void copy_part(int part, std::uint32_t start, bool block_exists,
+                                            std::uint64_t policy) {
+    constexpr bool kCopiesAll = kShape.width == kWide.width;
+    if (!block_exists) rounds_ = 0;
     constexpr int kForWeights = kShape.weight_bytes() / kRoundBytes;
     constexpr int kForBoth = ceil_div(kShape.slot_bytes(), kRoundBytes);
 #pragma unroll
     for (int round = 0; round < kForWeights; ++round) {
       if (round * kParts / kForBoth != part) continue;
-      ptx::copy_if(has_weights(round), weight_target(start, round), weights_[round], policy_);
       weights_[round] += kTransposed ? weight_step_ : kBlockK;
+      ptx::copy_if(kCopiesAll ? block_exists : has_weights(round), weight_target(start, round),
+                   weights_[round], policy);
     }
 #pragma unroll
     for (int round = 0; round < kForBoth - kForWeights; ++round) {
       if ((kForWeights + round) * kParts / kForBoth != part) continue;
-      ptx::copy_if(has_tokens(round), token_target(start, round), tokens_[round]);
       tokens_[round] += kBlockK;
+      ptx::copy_if(kCopiesAll ? block_exists : has_tokens(round), token_target(start, round),
+                   tokens_[round]);
     }
   }
 
@@ -144,8 +137,8 @@ class Loader {
 #pragma unroll
     for (int round = 0; round < kTokenRounds; ++round) {
       const bool exists = place.row_in(round) < rows;
-      int row = tile.first_row() + pass.row + place.row_in(round);
-      if (gathers && exists) row = __ldcg(parameters.experts.schedule.routing.token_of_row + row);
+      int row = tile.first_row() + pass.row + (exists ? place.row_in(round) : 0);
+      if (gathers) row = __ldcg(parameters.experts.schedule.routing.token_of_row + row);
       tokens_[round] = input.data + row * input.stride + (k + place.value);
       rounds_ |= std::uint32_t{exists} << (kWeightRounds + round);
     }
@@ -163,20 +156,19 @@ class Loader {
       const int weight_row = transposed ? place.value : place.row_in(round);
       const int column = pass.column + (weight_row & (pass_columns - 1));
       const Strided matrix = tile.weights(tile.is_gated() && weight_row < pass_columns);
-      weights_[round] =
-          tile.weight_at(matrix, column, k + (transposed ? place.row_in(round) : place.value));
-      weight_step_ = kBlockK * (transposed ? matrix.stride : 1);
       columns_left = tile.columns() - column;
+      weights_[round] = tile.weight_at(matrix, columns_left > 0 ? column : 0,
+                                       k + (transposed ? place.row_in(round) : place.value));
+      weight_step_ = kBlockK * (transposed ? matrix.stride : 1);
       rounds_ |= std::uint32_t{columns_left > 0} << round;
     }
     return max(0, min(columns_left, kPieceValues));
   }
 
+  /// These move on just before each copy: just after it, they would wait until it has read them.
   const std::uint16_t* weights_[kWeightRounds] = {};
   const std::uint16_t* tokens_[kTokenRounds];
   std::int64_t weight_step_;
-  std::uint64_t policy_;
-  int slots_;
   std::uint32_t weight_start_;
   std::uint32_t weight_swizzle_;
   std::uint32_t token_target_;

@@ -79,37 +79,35 @@ template <Shape kShape, bool kTransposed, DType kDType>
 __device__ __forceinline__ void run_main_loop(const Block& block, Loader& loader, int steps,
                                               Sums& sums) {
   constexpr int kSlices = kBlockK / 16;
-  constexpr int kCopyingSlices = 3;
-  constexpr bool kIsWide = kShape.width == kWide.width;
-  static_assert(kShape.slots() * kShape.slot_bytes() <= kBufferBytes);
-  const int slots = kIsWide ? loader.slots() : kShape.slots();
-  const std::uint32_t last_slot = (slots - 1) * kShape.slot_bytes();
+  constexpr bool kIsDeep = kShape.width == kDeep.width && kShape.slots == kDeep.slots;
+  // Copies disturb the tensor cores least when spread out, but with two slots they are soon needed.
+  constexpr int kCopyingSlices = kIsDeep ? kSlices : kShape.slots == 2 ? 1 : 3;
+  constexpr std::uint32_t kLastSlot = (kShape.slots - 1) * kShape.slot_bytes();
+  static_assert(kLastSlot + kShape.slot_bytes() <=
+                kBufferBytes + (kIsDeep ? kDeepSharedBytes - kSharedBytes : 0));
 
+  steps = same_in_warp(steps);
+  const std::uint64_t policy = Tile{block.parameters, block.shared.task}.weight_policy();
   const FragmentReader<kShape, kTransposed> reader(block);
   Fragments<kShape> fragments[2] = {};
   std::uint32_t slot = 0;
-  std::uint32_t free_slot = last_slot;
+  std::uint32_t free_slot = kLastSlot;
 #pragma unroll 1
   do {
     // The last slice of the slot before is in registers, so that slot is free once the warps have
     // met, and its products cover the first reads of this one.
-    ptx::wait_for_copy_groups<(kIsWide ? kMostWideSlots : kShape.slots()) - 2>();
-    if constexpr (kIsWide) {
-      static_assert(kMostWideSlots == 4);
-      ptx::wait_for_copy_groups_if<1>(slots == 3);
-      ptx::wait_for_copy_groups_if<0>(slots == 2);
-    }
+    ptx::wait_for_copy_groups<kShape.slots - 2>();
     __syncthreads();
-    if (steps < slots) loader.stop();
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       reader.read(fragments[slice % 2], slot, slice);
-      loader.copy_part<kShape, kTransposed, kCopyingSlices>(slice, free_slot);
+      loader.copy_part<kShape, kTransposed, kCopyingSlices>(slice, free_slot, steps >= kShape.slots,
+                                                            policy);
       fragments[(slice + 1) % 2].template multiply<kDType>(sums);
     }
     ptx::close_copy_group();
     free_slot = slot;
-    slot = slot == last_slot ? 0 : slot + kShape.slot_bytes();
+    slot = slot == kLastSlot ? 0 : slot + kShape.slot_bytes();
   } while (--steps > 0);
   fragments[1].template multiply<kDType>(sums);
 }
@@ -144,7 +142,9 @@ __device__ __forceinline__ int multiply(const Block& block, const Tile& tile, co
     ptx::wait_for_copy_groups<0>();
     if (pass.row + pass.column == 0) block.mark(&TaskRecord::first_data_ns);
   }
-  if (shape.width == kWide.width) {
+  if (shape.width == kDeep.width && shape.slots == kDeep.slots) {
+    run_main_loop<kDeep>(block, transposed, loader, steps, sums);
+  } else if (shape.width == kWide.width) {
     run_main_loop<kWide>(block, transposed, loader, steps, sums);
   } else if (shape.tokens == kSquare.tokens) {
     run_main_loop<kSquare>(block, transposed, loader, steps, sums);

@@ -14,10 +14,8 @@ namespace tilepipe::kernels::portable {
 inline constexpr int kThreads = 256;
 /// All that a block can have on sm_86, sm_89 and sm_120. It holds two slots of the widest tile.
 inline constexpr int kSharedBytes = 99 * 1024;
-inline constexpr int kFewestWideSlots = 2;
-/// GPUs with more shared memory take up to so many, each of these bytes.
-inline constexpr int kMostWideSlots = 4;
-inline constexpr int kWideSlotBytes = (kTileRows + kMaxTileWidth) * kBlockRowBytes;
+/// GPUs that have this much take a third. A fourth gains nothing.
+inline constexpr int kDeepSharedBytes = kSharedBytes + (kTileRows + kMaxTileWidth) * kBlockRowBytes;
 
 /// Rows that start on 16 bytes, or the values of a vector. Null stands for none.
 struct Strided {
@@ -65,7 +63,7 @@ struct Parameters {
   DType dtype;
   /// Blocks that are done take over those that have not started; see TicketSource.
   bool draws_by_permit;
-  int wide_slots;  ///< Those that the launch has shared memory for.
+  bool has_deep_ring;  ///< The launch has kDeepSharedBytes.
   std::uint64_t timeout_ns;
   MissedDeadline* missed_deadline;
   float* partials;

@@ -1,4 +1,4 @@
-// A task's tile, and the passes that cover it. The main loop has four shapes, so a tile of any
+// A task's tile, and the passes that cover it. The main loop has few shapes, so a tile of any
 // other size takes the next larger one, or several passes.
 #pragma once
 
@@ -10,6 +10,7 @@ namespace tilepipe::kernels::portable {
 struct Shape {
   int tokens;
   int width;  ///< Weight rows: the gate's half, if there is one, and then the other.
+  int slots;
 
   /// A slot of the ring holds one K block of the weights, and then that of the tokens.
   [[nodiscard]] __host__ __device__ constexpr int weight_bytes() const {
@@ -17,10 +18,6 @@ struct Shape {
   }
   [[nodiscard]] __host__ __device__ constexpr int slot_bytes() const {
     return (width + tokens) * kBlockRowBytes;
-  }
-  /// The widest shape may get more; see Tile::slots().
-  [[nodiscard]] __host__ __device__ constexpr int slots() const {
-    return tokens == 16 ? 5 : tokens == 64 ? 4 : width == 128 ? 3 : kFewestWideSlots;
   }
   /// Warps take groups of 16 tokens in turn, and each one a run of weight rows.
   [[nodiscard]] __host__ __device__ constexpr int warps_down() const {
@@ -31,10 +28,18 @@ struct Shape {
   }
 };
 
-inline constexpr Shape kFewTokens{16, 128};
-inline constexpr Shape kSomeTokens{64, 128};
-inline constexpr Shape kSquare{128, 128};
-inline constexpr Shape kWide{128, 256};
+inline constexpr Shape kFewTokens{16, 128, 5};
+inline constexpr Shape kSomeTokens{64, 128, 4};
+inline constexpr Shape kSquare{128, 128, 3};
+inline constexpr Shape kWide{128, 256, 2};
+/// Only with kDeepSharedBytes.
+inline constexpr Shape kDeep{kWide.tokens, kWide.width, 3};
+
+/// Device code cannot refer to the constants themselves.
+template <Shape kShape>
+__device__ __forceinline__ Shape value_of() {
+  return {kShape.tokens, kShape.width, kShape.slots};
+}
 
 /// A thread's sums: four for each 16 tokens and 8 weight rows of its warp.
 using Sums = float[4][8][4];
@@ -74,22 +79,23 @@ struct Tile {
     return smaller(product().outputs - first_column(), stage().tile_columns.value);
   }
 
+  /// An odd `stagger_slots` leaves the deep ring unused, so that a GPU with much shared memory can
+  /// test the ring of one with little.
   [[nodiscard]] __device__ __forceinline__ Shape shape() const {
-    if (work.rows <= kFewTokens.tokens) return {kFewTokens.tokens, kFewTokens.width};
-    if (work.rows <= kSomeTokens.tokens) return {kSomeTokens.tokens, kSomeTokens.width};
-    return {kWide.tokens, columns() <= columns_in(kSquare.width) ? kSquare.width : kWide.width};
-  }
-  /// The ring's slots. A plan's `stagger_slots` leaves some unused, so that a GPU with much shared
-  /// memory can test the ring of one with little.
-  [[nodiscard]] __device__ __forceinline__ int slots(Shape shape) const {
-    if (shape.width < kWide.width) return shape.slots();
-    return max(kFewestWideSlots, parameters.wide_slots - stage().plan.stagger_slots);
+    if (work.rows <= kFewTokens.tokens) return value_of<kFewTokens>();
+    if (work.rows <= kSomeTokens.tokens) return value_of<kSomeTokens>();
+    if (columns() <= columns_in(kSquare.width)) return value_of<kSquare>();
+    const bool is_deep = parameters.has_deep_ring && stage().plan.stagger_slots % 2 == 0;
+    return is_deep ? value_of<kDeep>() : value_of<kWide>();
   }
   /// The output columns that so many weight rows make.
   [[nodiscard]] __device__ __forceinline__ int columns_in(int width) const {
     return is_gated() ? width / 2 : width;
   }
 
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t weight_policy() const {
+    return ptx::copy_policy(same_in_warp(stage().plan.stream_weights) != 0);
+  }
   /// The gate's matrix or the other one, of the task's expert.
   [[nodiscard]] __device__ __forceinline__ Strided weights(bool is_gate) const {
     const ExpertStrides& strides = extras().expert_strides;

@@ -19,6 +19,15 @@ __device__ __forceinline__ std::uint64_t copy_policy(bool evict_first) {
   "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global" hint \
   ".L2::256B [%0], [%1], 16" operands "; }"
 
+// Several versions of ptxas can turn a copy with a policy into an illegal instruction. Code that
+// has never run, and which a driver may compile, does without.
+#if __CUDA_ARCH__ >= 1000
+#define TILEPIPE_COPY_WITH_POLICY_IF(operands, policy) TILEPIPE_COPY_IF("", operands)
+#else
+#define TILEPIPE_COPY_WITH_POLICY_IF(operands, policy) \
+  TILEPIPE_COPY_IF(".L2::cache_hint", operands policy)
+#endif
+
 /// Copies unless `is_wanted` is zero. A miss brings 256 bytes into L2: the next copies want them,
 /// and DRAM prefers long runs.
 __device__ __forceinline__ void copy_if(std::uint32_t is_wanted, std::uint32_t target,
@@ -27,8 +36,8 @@ __device__ __forceinline__ void copy_if(std::uint32_t is_wanted, std::uint32_t t
 }
 __device__ __forceinline__ void copy_if(std::uint32_t is_wanted, std::uint32_t target,
                                         const void* source, std::uint64_t policy) {
-  asm volatile(TILEPIPE_COPY_IF(".L2::cache_hint", ", %3")::"r"(target), "l"(source),
-               "r"(is_wanted), "l"(policy)
+  asm volatile(TILEPIPE_COPY_WITH_POLICY_IF("", ", %3")::"r"(target), "l"(source), "r"(is_wanted),
+               "l"(policy)
                : "memory");
 }
 
@@ -40,11 +49,12 @@ __device__ __forceinline__ void copy_part_if(std::uint32_t is_wanted, std::uint3
 }
 __device__ __forceinline__ void copy_part_if(std::uint32_t is_wanted, std::uint32_t target,
                                              const void* source, int bytes, std::uint64_t policy) {
-  asm volatile(TILEPIPE_COPY_IF(".L2::cache_hint", ", %3, %4")::"r"(target), "l"(source),
+  asm volatile(TILEPIPE_COPY_WITH_POLICY_IF(", %3", ", %4")::"r"(target), "l"(source),
                "r"(is_wanted), "r"(bytes), "l"(policy)
                : "memory");
 }
 
+#undef TILEPIPE_COPY_WITH_POLICY_IF
 #undef TILEPIPE_COPY_IF
 
 /// Makes a group of this thread's copies since the last one. It may be empty.
@@ -56,13 +66,6 @@ __device__ __forceinline__ void close_copy_group() {
 template <int kPending>
 __device__ __forceinline__ void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-template <int kPending>
-__device__ __forceinline__ void wait_for_copy_groups_if(bool is_wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p cp.async.wait_group %0; }" ::"n"(kPending),
-               "r"(std::uint32_t{is_wanted})
-               : "memory");
 }
 
 /// It takes the whole line of 128 bytes.
