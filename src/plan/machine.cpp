@@ -90,6 +90,18 @@ Interconnect parse_interconnect(const MachineSection& section) {
   return links;
 }
 
+nlohmann::json parse_machine_json(std::string_view text) {
+  try {
+    return nlohmann::json::parse(text);
+  } catch (const nlohmann::json::exception& error) {
+    // The bytes that the parser quotes need not be text.
+    const std::string_view message = error.what();
+    const std::string_view cause = message.substr(0, message.find("; last read"));
+    throw InvalidArgument(fmt::format("a machine file must hold one JSON object: {}",
+                                      cause.substr(cause.find(' ') + 1)));
+  }
+}
+
 std::optional<Machine> machine_in_variable() {
   const char* name = std::getenv(kMachineVariable);  // NOLINT(concurrency-mt-unsafe)
   if (name == nullptr || *name == '\0') return std::nullopt;
@@ -114,7 +126,7 @@ Machine describing(std::string_view gpu_name) {
 
 Machine parse_machine(std::string_view json_text) {
   using nlohmann::json;
-  const json whole = json::parse(json_text, nullptr, /*allow_exceptions=*/false);
+  const json whole = parse_machine_json(json_text);
   const json& file =
       whole.contains("study") && whole.contains("machine") ? whole["machine"] : whole;
   if (!file.is_object()) throw InvalidArgument("a machine file must hold one JSON object");
