@@ -78,7 +78,8 @@ Timeline collect_timeline(const DeviceSet& devices, std::vector<ProbedStep>& pro
 }  // namespace
 
 TracedDevices trace_parallel_call(const ParallelProblem& problem, Strategy strategy) {
-  const Options options = options_to_trace(problem);
+  Options options = options_to_trace(problem);
+  options.kernel = problem.options.kernel;  // Only one kernel links devices.
   require_tasks(strategy, "");
   const DeviceSet& devices = problem.device_sets.front();
   const std::int64_t tokens = problem.tokens.front();

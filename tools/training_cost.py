@@ -6,6 +6,7 @@ The ways to train it take turns, so that each meets the same clocks.
 """
 
 import argparse
+import gc
 import statistics
 import sys
 from collections.abc import Callable
@@ -38,6 +39,12 @@ WAYS: dict[str, Forward] = {
 }
 
 
+def live_bytes() -> int:
+    """Garbage that was collected in mid-measurement would count as a saving."""
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
 class Problem:
     def __init__(self, tokens: int, hidden: int, intermediate: int, frozen: bool = False) -> None:
         def random(rows: int, columns: int, scale: float = 1.0) -> Tensor:
@@ -54,15 +61,15 @@ class Problem:
 
     def kept_bytes(self, forward: Forward) -> int:
         """What the forward pass leaves for the backward one, beside its result."""
-        before = torch.cuda.memory_allocated()
+        before = live_bytes()
         result = forward(*self.inputs)
         return torch.cuda.memory_allocated() - before - result.nbytes
 
     def peak_bytes(self, forward: Forward) -> int:
         """All that a step allocates, its result and its gradients too."""
         self.step(forward)  # cuBLAS allocates its own workspace once.
+        before = live_bytes()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
         self.step(forward)
         return torch.cuda.max_memory_allocated() - before
 

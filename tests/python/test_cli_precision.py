@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from backends import OWN_KERNEL
+
 BLOCK = ["--hidden", 144, "--intermediate", 320, "--activation", "silu", "--gated"]
 EXPERTS = ["--experts", 3, "--top-k", 2]
 FORMS = pytest.mark.parametrize("form", [[], EXPERTS], ids=["dense", "experts"])
@@ -87,6 +89,7 @@ def test_several_devices(cli, tiled_device, verb):
 
 
 @FORMS
+@pytest.mark.skipif(OWN_KERNEL == "portable", reason="that kernel has no quantised plans to tune")
 def test_each_precision_has_winners_of_its_own(cli, hopper, tmp_path, form):
     def cells(verb, *flags):
         words = [verb, *BLOCK, *form, "--tokens", 24, *flags]
