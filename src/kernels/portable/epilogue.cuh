@@ -42,6 +42,9 @@ class Band {
 
  private:
   using Values = float[kPieceValues];
+  /// These share the store loop's branches, which take longer than one row's arithmetic.
+  static constexpr int kRowsAtOnce = 2;
+  using Rows = Values[kRowsAtOnce];
 
   /// A row holds the first four sums of every eight, and then the others. With this padding neither
   /// the writers nor the readers meet in a bank.
@@ -213,13 +216,18 @@ class Band {
     block_.add_scaled(values, {pairs[0], pairs[1], pairs[2], pairs[3]}, 1.0F);
   }
 
-  template <Activation kActivation>
-  __device__ __forceinline__ static void activate_all(Values& values) {
+  template <typename Action>
+  __device__ __forceinline__ static void each_value(Action action) {
 #pragma unroll
-    for (float& value : values) value = activate<kActivation>(value);
+    for (int i = 0; i < kRowsAtOnce * kPieceValues; ++i) action(i / kPieceValues, i % kPieceValues);
   }
 
-  __device__ __forceinline__ static void activate_all(Activation activation, Values& values) {
+  template <Activation kActivation>
+  __device__ __forceinline__ static void activate_all(Rows& values) {
+    each_value([&](int i, int j) { values[i][j] = activate<kActivation>(values[i][j]); });
+  }
+
+  __device__ __forceinline__ static void activate_all(Activation activation, Rows& values) {
     if (activation == Activation::kIdentity) return;
     if (activation == Activation::kSilu) return activate_all<Activation::kSilu>(values);
     if (activation == Activation::kGeluTanh) return activate_all<Activation::kGeluTanh>(values);
@@ -246,25 +254,37 @@ class Band {
     std::uint16_t* target = start_in(tile_.product().output, share);
     const std::int64_t target_step = share.row_step * tile_.product().output.stride;
 #pragma unroll 1
-    for (int row = share.row; row < rows_; row += share.row_step, target += target_step) {
-      Values values;
-      Values up = {1, 1, 1, 1, 1, 1, 1, 1};
-      read(values, row, share.column, first_bias);
-      if (is_gated) {
-        read(up, row, pass_columns_ + share.column, up_bias);
-        if (experts.has_clamp) {
+    for (int first = share.row; first < rows_; first += kRowsAtOnce * share.row_step) {
+      const auto each_row = [&](auto action) {
 #pragma unroll
-          for (int i = 0; i < kPieceValues; ++i)
-            apply(experts.clamp, experts.inverse_alpha, values[i], up[i]);
+        for (int i = 0; i < kRowsAtOnce; ++i) {
+          const int row = first + i * share.row_step;
+          action(i, row < rows_ ? row : first);
+        }
+      };
+      Rows values;
+      Rows up = {};
+      each_row([&](int i, int row) { read(values[i], row, share.column, first_bias); });
+      if (is_gated) {
+        each_row([&](int i, int row) { read(up[i], row, pass_columns_ + share.column, up_bias); });
+        if (experts.has_clamp) {
+          each_value([&](int i, int j) {
+            apply(experts.clamp, experts.inverse_alpha, values[i][j], up[i][j]);
+          });
         }
       } else if (adds_residual) {
-        const std::uint8_t* piece = block_.shared.buffer + residual_offset(row, share.column);
-        block_.add_scaled(values, *reinterpret_cast<const uint4*>(piece), 1.0F);
+        each_row([&](int i, int row) {
+          const std::uint8_t* piece = block_.shared.buffer + residual_offset(row, share.column);
+          block_.add_scaled(values[i], *reinterpret_cast<const uint4*>(piece), 1.0F);
+        });
       }
       activate_all(activation, values);
+      if (is_gated) each_value([&](int i, int j) { values[i][j] *= up[i][j]; });
 #pragma unroll
-      for (int i = 0; i < kPieceValues; ++i) values[i] *= up[i];
-      __stcg(reinterpret_cast<uint4*>(target), block_.narrow(values));
+      for (int i = 0; i < kRowsAtOnce; ++i, target += target_step) {
+        const uint4 piece = block_.narrow(values[i]);
+        if (first + i * share.row_step < rows_) __stcg(reinterpret_cast<uint4*>(target), piece);
+      }
     }
   }
 
