@@ -30,6 +30,15 @@ CUtensorMap make_input_map(const ConstMatrix& input, int box_rows, Precision pre
   return make_tensor_map(input, box_rows, static_cast<int>(kBlockRowBytes / bytes), bytes);
 }
 
+/// For a group: the tallest box with which its last tile hardly hangs over its end.
+int input_box_rows(std::int64_t tokens) {
+  constexpr int kLowestBox = 32;
+  if (tokens <= kTileRows) return static_cast<int>(tokens);
+  int rows = kTileRows;
+  while (round_up(tokens, rows) - tokens >= kLowestBox) rows /= 2;
+  return rows;
+}
+
 /// The part of a tile that one warpgroup stores at a time.
 struct ChunkShape {
   ChunkShape(const Schedule& schedule, const StageSchedule& stage)
@@ -71,10 +80,7 @@ class StageDescriber {
     operands_.activation = layer_.activation;
     operands_.gated = layer_.gate.has_value();
     if (layer_.gate) parameters_.gate_bias = describe_bias(layer_.gate_bias);
-    if (experts_ == nullptr || layer_index_ > 0) {
-      maps_.input =
-          make_input_map(bound_.input(layer_index_), schedule_.token_box_rows, schedule_.precision);
-    }
+    describe_input();
     describe_weights();
     describe_output();
   }
@@ -87,6 +93,20 @@ class StageDescriber {
   [[nodiscard]] kernels::Bias describe_bias(const std::optional<ConstVector>& bias) const {
     if (!bias) return {nullptr, 0, 0};
     return {static_cast<const std::uint16_t*>(bias->data), bias->stride, strides().bias};
+  }
+
+  /// An expert's first layer gathers its input instead.
+  void describe_input() {
+    const auto map_of = [&](int rows) {
+      return make_input_map(bound_.input(layer_index_), rows, schedule_.precision);
+    };
+    const int whole_rows = schedule_.token_box_rows;
+    if (experts_ != nullptr) {
+      if (layer_index_ > 0) maps_.input = map_of(whole_rows);
+      return;
+    }
+    if (schedule_.tokens >= whole_rows) maps_.input = map_of(whole_rows);
+    if (const int rows = schedule_.tokens % whole_rows; rows > 0) maps_.input_tail = map_of(rows);
   }
 
   void describe_weights() {
@@ -262,7 +282,9 @@ void describe_operands(const LaunchRequest& request, kernels::ChainParameters& p
   for (int index = 0; index < operands.schedule.count; ++index) {
     const Chain& group = request.groups->chains[index];
     const ConstMatrix& weight = group.layers().front().weight;
-    operands.maps[index] = {make_tensor_map(group.x, schedule.token_box_rows, kBlockK),
+    const int input_rows = input_box_rows(group.x.rows);
+    operands.input_box_rows[index] = static_cast<std::uint8_t>(input_rows);
+    operands.maps[index] = {make_tensor_map(group.x, input_rows, kBlockK),
                             operands.schedule.problems[index].transposed
                                 ? make_tensor_map(weight.transposed(), kBlockK, kBlockK)
                                 : make_tensor_map(weight, width, kBlockK),

@@ -49,7 +49,7 @@ def test_any_number_of_groups(tiled_device, count):
     assert_groups_right(random_groups(tiled_device, sizes))
 
 
-@pytest.mark.parametrize("most_rows", [1, 8, 9, 40, 64, 65, 127, 2200])
+@pytest.mark.parametrize("most_rows", [1, 8, 9, 40, 64, 65, 127, 130, 170, 200, 230, 2200])
 def test_any_number_of_rows(tiled_device, most_rows):
     sizes = [(rows, 200, 72) for rows in (1, most_rows, (most_rows + 1) // 2)]
     assert_groups_right(random_groups(tiled_device, sizes))

@@ -183,9 +183,6 @@ struct Block {
     return groups->schedule.problems[work.weight].transposed ? WeightForm::kTransposed
                                                              : WeightForm::kPlain;
   }
-  [[nodiscard]] __device__ __forceinline__ const CUtensorMap& input_map(const Task& work) const {
-    return form == Form::kGroups ? groups->maps[work.weight].input : maps[work.stage].input;
-  }
   [[nodiscard]] __device__ __forceinline__ const CUtensorMap& weight_map(const Task& work) const {
     return form == Form::kGroups ? groups->maps[work.weight].weight : maps[work.stage].weight;
   }

@@ -8,6 +8,30 @@
 
 namespace tilepipe::kernels {
 
+/// The loads of one K block of a task's tokens.
+struct TokenBoxes {
+  const CUtensorMap* map;
+  int box_rows;
+  int rows;  ///< Of all boxes.
+};
+
+/// Boxes should end where the tensor does: TMA takes longer to make up a row past its end than to
+/// load a real one. The slot's other rows keep whatever they held, and are never stored.
+__device__ __forceinline__ TokenBoxes token_boxes(const Block& block, const Task& work) {
+  const int whole_rows = block.schedule().token_box_rows;
+  if (block.form == Form::kGroups) {
+    const int box_rows = block.groups->input_box_rows[work.weight];
+    return {&block.groups->maps[work.weight].input, box_rows, round_up(work.rows, box_rows)};
+  }
+  const StageMaps& maps = block.maps[work.stage];
+  if (block.form == Form::kChain)
+    return {work.rows < whole_rows ? &maps.input_tail : &maps.input, work.rows, work.rows};
+  const int rows = round_up(work.rows, kFewRows);
+  if (rows <= kWarpgroupRows && rows < whole_rows)
+    return {&block.experts->few_inputs, kFewRows, rows};
+  return {&maps.input, whole_rows, whole_rows};
+}
+
 /// One warp plays it, whose lanes poll 32 flags at a time.
 class InputLoader {
  public:
@@ -136,13 +160,9 @@ class InputLoader {
     const Task& work = next.task;
     const Schedule& schedule = block_.schedule();
     const int depth = block_.stage(work).plan.slot_depth;
-    const int needed_rows = round_up(work.rows, kFewRows);
-    const bool has_few = block_.form == Form::kExperts && needed_rows <= kWarpgroupRows &&
-                         needed_rows < schedule.token_box_rows;
-    const int box_rows = has_few ? needed_rows : schedule.token_box_rows;
-    const Operand tokens{0, work.rows > 0 ? box_rows * token_row_bytes(block_.precision) : 0,
-                         work.token_partner, policy_};
-    const CUtensorMap* map = has_few ? &block_.experts->few_inputs : &block_.input_map(work);
+    const TokenBoxes source = token_boxes(block_, work);
+    const Operand tokens{0, source.rows * token_row_bytes(block_.precision), work.token_partner,
+                         policy_};
     const int first_token = block_.first_token(work);
     const int step = block_k(block_.precision);
     const auto boxes = [&](int k, auto use) {
@@ -150,11 +170,11 @@ class InputLoader {
       for (int half = 0; half < token_row_bytes(block_.precision) / kBlockRowBytes; ++half) {
         const int offset = half * schedule.token_box_rows * kBlockRowBytes;
         const int column = k * step + half * kBlockK;
-        use(offset, ptx::Box{map, column, first_token});
-        if (!has_few) continue;
+        use(offset, ptx::Box{source.map, column, first_token});
+        if (block_.form == Form::kChain) continue;
 #pragma unroll 1
-        for (int row = kFewRows; row < box_rows; row += kFewRows) {
-          use(offset + row * kBlockRowBytes, ptx::Box{map, column, first_token + row});
+        for (int row = source.box_rows; row < source.rows; row += source.box_rows) {
+          use(offset + row * kBlockRowBytes, ptx::Box{source.map, column, first_token + row});
         }
       }
     };

@@ -28,8 +28,14 @@ constexpr int helper_registers() {
 /// A map's first use would otherwise wait for DRAM.
 __device__ __forceinline__ void prefetch_load_maps(const Block& block) {
   if (block.form == Form::kGroups || block.lane >= block.schedule().stage_count) return;
-  if (block.form == Form::kChain) ptx::prefetch_map(block.maps[block.lane].input);
-  ptx::prefetch_map(block.maps[block.lane].weight);
+  const StageMaps& maps = block.maps[block.lane];
+  if (block.form == Form::kChain) {
+    const Schedule& schedule = block.schedule();
+    if (schedule.tokens >= schedule.token_box_rows) ptx::prefetch_map(maps.input);
+    if (schedule.tokens < schedule.row_tiles * schedule.token_box_rows)
+      ptx::prefetch_map(maps.input_tail);
+  }
+  ptx::prefetch_map(maps.weight);
 }
 
 template <typename Element, Precision kPrecision, typename Operands, bool kInstrumented>

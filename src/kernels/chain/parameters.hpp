@@ -70,6 +70,7 @@ struct ChainParameters {
 
 struct StageMaps {
   CUtensorMap input;
+  CUtensorMap input_tail;  ///< For a chain's last token tile, unless it is full.
   CUtensorMap weight;
   CUtensorMap output;       ///< For whole chunks.
   CUtensorMap output_tail;  ///< For a tile's narrower last chunk.
@@ -156,6 +157,8 @@ struct GroupOperands {
   static constexpr Form kForm = Form::kGroups;
   GroupMaps maps[kMaxGroups];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
   GroupSchedule schedule;
+  /// In a box of each one's input. There is no room for a second map.
+  std::uint8_t input_box_rows[kMaxGroups];  // NOLINT(modernize-avoid-c-arrays)
 };
 
 /// Where a weight's scales lie. Strides count scales, and the rest is as in WeightScales.
