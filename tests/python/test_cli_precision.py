@@ -11,6 +11,7 @@ from backends import OWN_KERNEL
 BLOCK = ["--hidden", 144, "--intermediate", 320, "--activation", "silu", "--gated"]
 EXPERTS = ["--experts", 3, "--top-k", 2]
 FORMS = pytest.mark.parametrize("form", [[], EXPERTS], ids=["dense", "experts"])
+NOT_PORTABLE = pytest.mark.skipif(OWN_KERNEL == "portable", reason="it dequantises the weights")
 
 
 def command(cli, *words, **environment):
@@ -89,7 +90,7 @@ def test_several_devices(cli, tiled_device, verb):
 
 
 @FORMS
-@pytest.mark.skipif(OWN_KERNEL == "portable", reason="that kernel has no quantised plans to tune")
+@NOT_PORTABLE
 def test_each_precision_has_winners_of_its_own(cli, hopper, tmp_path, form):
     def cells(verb, *flags):
         words = [verb, *BLOCK, *form, "--tokens", 24, *flags]
@@ -107,6 +108,7 @@ def test_each_precision_has_winners_of_its_own(cli, hopper, tmp_path, form):
         assert tuned() == expected
 
 
+@NOT_PORTABLE
 def test_the_selftest_of_quantised_weights(cli, tiled_device):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if tiled_device == "cpu" else {}
     report, _ = report_and_text(cli, "selftest", "--suite", "fp8", **hidden)
