@@ -164,8 +164,10 @@ class Workshop {
   Verdict run_check(const StrategyCheck& row, Strategy strategy) {
     if (row.needs_graphs && devices_.device().is_cpu()) return {.why_skipped = "graphs need a GPU"};
     const bool is_quantized = row.form == Form::kFp8 || row.form == Form::kMxfp8;
+    Options options = options_;  // A parallel block does not follow TILEPIPE_PORTABLE.
+    if (options.kernel == Kernel::kAuto) options.kernel = Kernel::kHopper;
     for (int member = 0; is_quantized && member < devices_.size(); ++member) {
-      if (!takes_quantized({.device = devices_.device(member), .options = options_}))
+      if (!takes_quantized({.device = devices_.device(member), .options = options}))
         return {.why_skipped = "these devices dequantise their weights"};
     }
     Rig& rig = rig_for(row.form == Form::kSeparate ? Form::kGated : row.form);
