@@ -1,9 +1,10 @@
 # Each target does all its own set-up on Debian or Ubuntu, and skips what is already there.
 #
-#   make demo   run an MLP block on built-in data and check it
-#   make test   run the C++ and Python tests; those that need a GPU are skipped without one,
-#               and those of two real models (820 MB, fetched once) if the download fails
-#   make lint   check formatting, types and warnings
+#   make demo        run an MLP block on built-in data and check it
+#   make test        run the C++ and Python tests; those that need a GPU are skipped without one,
+#                    and those of two real models (820 MB, fetched once) if the download fails
+#   make test-vllm   run the plugin in real vLLM on the CPU; installing vLLM takes 9 GB
+#   make lint        check formatting, types and warnings
 #
 # `make test lint` is quicker than one after the other.
 
@@ -22,6 +23,7 @@ CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DTILEPIPE_LINK_FMT=ON -DTILEPIPE_UN
   $(CMAKE_FLAGS)
 install_with_pip = $(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile
 install_with_uv = $(install_with_pip) uv && $(PYTHON) -m uv pip install --quiet
+VLLM_VENV := $(abspath $(BUILD))/vllm
 JOBS := $(shell nproc)
 # What the tests do not wait for takes the cores only while they would be idle.
 IN_IDLE_TIME := nice -n 19
@@ -40,8 +42,9 @@ else
   .NOTPARALLEL:
 endif
 
-.PHONY: demo test lint clean
-.PHONY: environment python-packages models configure compile test-cpp test-python lint-cpp lint-python
+.PHONY: demo test test-vllm lint clean
+.PHONY: environment python-packages models vllm configure compile
+.PHONY: test-cpp test-python lint-cpp lint-python
 
 demo:
 	@scripts/install_packages.sh build
@@ -68,6 +71,9 @@ python-packages: environment
 models: python-packages
 	$(PYTHON) tests/python/real_models.py
 
+vllm: python-packages
+	scripts/install_vllm.sh $(PYTHON) $(VLLM_VENV) || echo "the tests of vLLM will be skipped"
+
 configure: environment
 	$(CONFIGURE) -DTILEPIPE_BUILD_TESTS=ON -DTILEPIPE_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) \
 	  $(if $(call wants,lint%),-DTILEPIPE_WERROR=ON)
@@ -81,6 +87,13 @@ test-cpp: compile
 # After the C++ tests, because some of each need a GPU to themselves.
 test-python: test-cpp models
 	PYTHONPATH=$(abspath $(BUILD))/python $(PYTHON) -m pytest -q $(PYTEST_FLAGS)
+
+# Where vLLM could not be installed, our own Python reports each test as skipped.
+# pytest's log handler would switch on all of Dynamo's tracing.
+test-vllm: compile models vllm $(if $(call wants,test),test-python)
+	python=$(PYTHON); if [ -e $(VLLM_VENV)/installed.txt ]; then python=$(VLLM_VENV)/bin/python; fi; \
+	  PYTHONPATH=$(abspath $(BUILD))/python $$python -m pytest -q -ra -p no:logging \
+	  --timeout=600 $(PYTEST_FLAGS) tests/engine
 
 lint-cpp: configure python-packages
 	$(IN_IDLE_TIME) $(PYTHON) scripts/lint_cpp.py $(BUILD)

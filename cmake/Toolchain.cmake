@@ -38,7 +38,7 @@ target_compile_definitions(
   tilepipe_settings INTERFACE TILEPIPE_HAS_CUDA=$<BOOL:${TILEPIPE_HAS_CUDA}>
                               TILEPIPE_VERSION="${PROJECT_VERSION}")
 target_compile_options(
-  tilepipe_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>"
+  tilepipe_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Werror=switch>"
                               "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-warn-spills>")
 if(TILEPIPE_WERROR)
   target_compile_options(
@@ -56,12 +56,8 @@ endfunction()
 # For kernels that need nothing of a particular GPU. A driver cannot compile the PTX of a newer
 # toolkit, so only GPUs past Blackwell rely on that.
 function(tilepipe_compile_for_every_gpu target)
-  set(flags --generate-code=arch=compute_80,code=sm_80)
-  if(TILEPIPE_QUICK_BUILD)
-    list(APPEND flags --generate-code=arch=compute_90,code=sm_90)
-  else()
-    list(APPEND flags "--generate-code=arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90]")
-  endif()
+  set(flags --generate-code=arch=compute_80,code=sm_80
+            "--generate-code=arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90]")
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 endfunction()
 

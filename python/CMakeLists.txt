@@ -21,7 +21,7 @@ set_target_properties(
                              INSTALL_RPATH $ORIGIN)
 
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} tilepipe/*.py)
-foreach(module IN LISTS modules)
+foreach(module IN LISTS modules ITEMS _tilepipe_vllm.py)
   set(source ${CMAKE_CURRENT_SOURCE_DIR}/${module})
   set(copy ${CMAKE_CURRENT_BINARY_DIR}/${module})
   add_custom_command(OUTPUT ${copy} COMMAND ${CMAKE_COMMAND} -E copy ${source} ${copy}
@@ -34,6 +34,7 @@ add_custom_target(tilepipe_package ALL DEPENDS tilepipe_python ${copies})
 set(in_wheel COMPONENT wheel EXCLUDE_FROM_ALL)
 install(TARGETS tilepipe_python LIBRARY DESTINATION tilepipe ${in_wheel})
 install(TARGETS tilepipe LIBRARY DESTINATION tilepipe ${in_wheel})
+install(FILES _tilepipe_vllm.py DESTINATION . ${in_wheel})
 if(SKBUILD)
   # The command finds the cuBLASLt and NCCL that pip installs for torch, without importing torch.
   set_target_properties(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -194,6 +195,23 @@ def draw(report: Any, target: Path) -> None:
         figure.savefig(target, metadata={"Date": None} if target.suffix == ".svg" else None)
 
 
+def refuse_clashes(pictures: dict[Path, Path]) -> None:
+    """Exits if a report's picture would replace a report, or another report's picture."""
+
+    def identity(path: Path) -> object:
+        if not path.exists():
+            return os.path.realpath(path)
+        return path.stat().st_dev, path.stat().st_ino
+
+    taken = {identity(report): f"the report {report}" for report in pictures}
+    for report, picture in pictures.items():
+        if other := taken.get(identity(picture)):
+            sys.exit(
+                f"tilepipe-plot: {picture}, for {report}, must not be the same file as {other}"
+            )
+        taken[identity(picture)] = f"the picture for {report}"
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="tilepipe-plot", description="Draws each report of `tilepipe study` as one picture."
@@ -202,8 +220,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="default: beside each report")
     parser.add_argument("--format", choices=["png", "svg", "pdf"], default="png")
     flags = parser.parse_args(arguments)
-    for path in flags.reports:
-        target = (flags.output or path.parent) / f"{path.stem}.{flags.format}"
+    pictures = {
+        path: (flags.output or path.parent) / f"{path.stem}.{flags.format}"
+        for path in flags.reports
+    }
+    refuse_clashes(pictures)
+    for path, target in pictures.items():
         try:
             report = json.loads(path.read_text())
             target.parent.mkdir(parents=True, exist_ok=True)

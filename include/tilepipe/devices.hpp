@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "tilepipe/options.hpp"
 #include "tilepipe/types.hpp"
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming): what cudaStream_t points to.
@@ -46,6 +47,8 @@ struct Group {
   Device device = Device::cpu();
   /// Fills `all` with every rank's `mine`, in rank order. Used only while a block is built.
   std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)> all_gather = {};
+  /// How long a call waits for a rank, unless Options::timeout_s is set.
+  double timeout_s = kLongTimeoutS;
 };
 
 }  // namespace tilepipe

@@ -1,4 +1,4 @@
-// Everything that tilepipe throws. It never exits or traps the process.
+// Everything that tilepipe throws.
 #pragma once
 
 #include <stdexcept>
@@ -11,7 +11,7 @@ class InvalidArgument : public std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-/// A tile missed its deadline. The output that depended on it holds NaN.
+/// A wait missed its deadline, or ranks disagreed about a call. That call's output is not valid.
 class TimeoutError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -21,6 +21,12 @@ class TimeoutError : public std::runtime_error {
 class DeviceError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+/// A GPU has too little free memory.
+class OutOfMemoryError : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
 };
 
 }  // namespace tilepipe

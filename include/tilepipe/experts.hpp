@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <optional>
 #include <span>
 
@@ -23,16 +22,6 @@ struct ConstMatrices {
 };
 
 enum class IdType : std::uint8_t { kInt32, kInt64 };
-
-/// Changes act(gate) * up into act(alpha * g) / alpha * (u + up_offset), where g is the gate capped
-/// at `limit` and u is up kept within `limit` of zero.
-struct GateClamp {
-  float limit = std::numeric_limits<float>::infinity();
-  float alpha = 1;
-  float up_offset = 0;
-
-  friend bool operator==(const GateClamp&, const GateClamp&) = default;
-};
 
 /// out[t] is the sum over j of expert_weights[t, j] times the MLP of expert expert_ids[t, j] on
 /// x[t]. An id below 0 or from `experts` up adds nothing, and a repeated one counts each time.
@@ -57,6 +46,9 @@ struct MoeArguments {
   /// A weight that has scales is quantised: its view is of bytes, and its strides count bytes.
   std::optional<ConstScales> gate_up_scales = std::nullopt;
   std::optional<ConstScales> down_scales = std::nullopt;
+  /// Of 32-bit integers. With it an id stands for expert expert_map[id], and one outside the map
+  /// adds nothing.
+  std::optional<ConstVector> expert_map = std::nullopt;
 };
 
 /// outs[i] = weights[i](inputs[i]), each with its own sizes. Weights are [out, in]. An output may

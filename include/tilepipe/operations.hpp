@@ -43,6 +43,7 @@ struct MlpArguments {
   std::optional<ConstScales> up_scales = std::nullopt;
   std::optional<ConstScales> gate_scales = std::nullopt;
   std::optional<ConstScales> down_scales = std::nullopt;
+  GateClamp clamp = {};
 };
 
 /// out = w[n-1](act(... act(w[0](x)))) for 1 to 8 weights, each [out, in].
@@ -64,8 +65,8 @@ std::size_t workspace_size(const ChainArguments& arguments, const Execution& exe
 void mlp(const MlpArguments& arguments, const Execution& execution);
 void chain(const ChainArguments& arguments, const Execution& execution);
 
-/// Waits for every GPU that tilepipe has used, then throws TimeoutError, once, if a call missed
-/// its deadline since the last check.
+/// Waits for every GPU that tilepipe has used, then throws TimeoutError, once, if a call missed its
+/// deadline. Another thread's miss is still thrown to that thread too.
 void check();
 
 /// GPU 0 where this build can use one, and otherwise the CPU.

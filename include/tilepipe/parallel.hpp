@@ -58,7 +58,8 @@ class ParallelBlock;
 struct ParallelSetup {
   /// One to eight, all of one kind. Empty with a group.
   std::vector<Processor> devices = {};
-  /// Every rank builds its blocks, and calls them, in the same order with the same values.
+  /// Every rank builds its blocks, and calls them, in the same order with the same values. Ranks
+  /// compare samples of those, and all throw if they differ.
   std::optional<Group> group = std::nullopt;
   Strategy strategy = Strategy::kAuto;
   std::int64_t max_tokens = 8192;
@@ -89,7 +90,7 @@ struct StrategyChoice {
 };
 
 /// Building one blocks the host and copies each device's share of the weights. A call behaves like
-/// a kernel launch on its stream, and can be captured in a graph.
+/// a kernel launch on its stream, and can be captured in a graph, which keeps the block alive.
 class ParallelBlock {
  public:
   struct State;

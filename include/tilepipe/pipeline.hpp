@@ -68,11 +68,13 @@ struct PipelineSetup {
   bool pipelined = true;
   /// Records each tile's times.
   bool traced = false;
-  /// How long take_tile() waits before its stage gives up; see check().
-  double timeout_s = 10.0;
+  /// How long take_tile() waits before its stage gives up.
+  double timeout_s = kLongTimeoutS;
+  /// For a run that leaves tiles unfinished. With kNan their output stays unwritten.
+  OnTimeout on_timeout = OnTimeout::kError;
 };
 
-/// Building one and destroying one block the host. It must outlive the graphs that hold its runs.
+/// Building one and destroying one block the host. A graph keeps alive what its runs use.
 class Pipeline {
  public:
   /// Throws InvalidArgument for a cycle, a tile id out of range or an element with two writers.
@@ -82,8 +84,8 @@ class Pipeline {
   Pipeline& operator=(Pipeline&&) noexcept;
 
   /// Behaves like one kernel launch on `stream`, which belongs to the first listed stage's GPU, and
-  /// can be captured in a graph. Runs must not overlap one another. On the CPU it returns when
-  /// done.
+  /// can be captured in a graph. Runs and replays take turns, on whichever streams. On the CPU it
+  /// returns when done.
   void run(CUstream_st* stream = nullptr);
 
   /// Waits for the GPU. Throws TimeoutError, once, if a run left tiles unfinished. Later runs work.

@@ -64,7 +64,7 @@ struct QuantizeArguments {
   WideType type = WideType::kBFloat16;
   ConstMatrices source = {};  ///< [count, rows, columns]
   Quantized out = {};         ///< Of the same shape.
-  /// [count, columns, rows], from the same pass over the source. Both must be kMxfp8.
+  /// [count, columns, rows], on a GPU from the same pass over the source. Both must be kMxfp8.
   std::optional<Quantized> transposed = std::nullopt;
 };
 
@@ -79,7 +79,7 @@ struct DequantizeArguments {
 void quantize(const QuantizeArguments& arguments, const Execution& execution);
 void dequantize(const DequantizeArguments& arguments, const Execution& execution);
 
-/// "fp8_tensor", "fp8_row", "fp8_block" or "mxfp8".
+/// In lower case, such as "fp8_block".
 std::string_view name(Recipe recipe);
 /// "e4m3" or "e5m2".
 std::string_view name(Fp8Format format);

@@ -4,6 +4,7 @@
 #include "tilepipe/devices.hpp"
 #include "tilepipe/errors.hpp"
 #include "tilepipe/experts.hpp"
+#include "tilepipe/layer.hpp"
 #include "tilepipe/operations.hpp"
 #include "tilepipe/options.hpp"
 #include "tilepipe/parallel.hpp"

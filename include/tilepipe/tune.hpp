@@ -6,17 +6,17 @@
 #include <vector>
 
 #include "tilepipe/experts.hpp"
-#include "tilepipe/operations.hpp"
+#include "tilepipe/layer.hpp"
 
 namespace tilepipe {
 
 /// The times are microseconds per call, from one interleaved run of the finalists.
 struct TuneReport {
-  std::string backend;  ///< The winner's: "hopper", "portable" or "cublaslt".
+  std::string backend;  ///< The winner's: "decode", "hopper", "portable" or "cublaslt".
   std::string choice;   ///< The winner's plan or cuBLASLt candidates, in words.
   double tuned_us = 0;  ///< The winner's time, which is never above `untuned_us`.
   double untuned_us = 0;
-  std::optional<double> hopper_us = std::nullopt;    ///< The Hopper kernel's best plan, if any ran.
+  std::optional<double> hopper_us = std::nullopt;    ///< The best plan on sm_90, if any ran.
   std::optional<double> portable_us = std::nullopt;  ///< The portable kernel's best, if any ran.
   std::optional<double> cublaslt_us = std::nullopt;  ///< The best of cuBLASLt, if it could run.
   int candidates = 0;                                ///< How many were tried.
@@ -40,6 +40,10 @@ inline constexpr double kDefaultTuneBudgetS = 5.0;
 TuneReport tune(const MlpArguments& arguments, const Execution& execution,
                 double budget_s = kDefaultTuneBudgetS);
 TuneReport tune(const ChainArguments& arguments, const Execution& execution,
+                double budget_s = kDefaultTuneBudgetS);
+/// With more than 64 tokens each of its branches is tuned as the chain that it runs as, and the
+/// report is the block's.
+TuneReport tune(const LayerArguments& arguments, const Execution& execution,
                 double budget_s = kDefaultTuneBudgetS);
 /// It measures with a skewed random routing, and there is no cuBLASLt route to search.
 TuneReport tune(const MoeArguments& arguments, const Execution& execution,

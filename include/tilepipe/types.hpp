@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <string_view>
 
 namespace tilepipe {
@@ -11,6 +12,16 @@ namespace tilepipe {
 enum class DType : std::uint8_t { kBFloat16, kFloat16 };
 
 enum class Activation : std::uint8_t { kIdentity, kRelu, kRelu2, kGelu, kGeluTanh, kSilu };
+
+/// Changes act(gate) * up into act(alpha * g) / alpha * (u + up_offset), where g is the gate capped
+/// at `limit` and u is up kept within `limit` of zero.
+struct GateClamp {
+  float limit = std::numeric_limits<float>::infinity();
+  float alpha = 1;
+  float up_offset = 0;
+
+  friend bool operator==(const GateClamp&, const GateClamp&) = default;
+};
 
 /// Where a call's tensors lie, and so where it runs.
 struct Device {
@@ -64,7 +75,7 @@ struct Workspace {
 
 /// "bf16" or "fp16".
 std::string_view name(DType dtype);
-/// "identity", "relu", "relu2", "gelu", "gelu_tanh" or "silu".
+/// In lower case, such as "gelu_tanh".
 std::string_view name(Activation activation);
 
 /// The inverses of name(). They throw InvalidArgument, which lists the known names.

@@ -9,20 +9,18 @@ namespace {
 void activation_gradient(nb::handle activation, nb::handle up, nb::handle gate, nb::handle hidden,
                          bool wants_hidden) {
   constexpr std::string_view kOperation = "activation_gradient";
-  const Tensor first({kOperation, "up"}, up);
-  const auto writable = [&](std::string_view argument, nb::handle object) -> Matrix {
-    const Tensor tensor({kOperation, argument}, object);
-    tensor.require_like(first);
-    const ConstMatrix view = tensor.matrix("must be [tokens, intermediate]");
-    return {data_of(object), view.rows, view.columns, view.row_stride, view.column_stride};
+  TensorReader reader(/*grad_enabled=*/false);
+  const auto matrix = [&](std::string_view name, nb::handle object) {
+    return reader.tensor({kOperation, name, object}).matrix("must be [tokens, intermediate]");
   };
-  const ActivationGradient step{.dtype = first.dtype(),
-                                .activation = read_activation(kOperation, activation),
-                                .up = writable("up", up),
-                                .gate = gate.is_none() ? Matrix{} : writable("gate", gate),
-                                .hidden = writable("hidden", hidden),
-                                .wants_hidden = wants_hidden};
-  const Execution execution{first.device(), current_stream(first.device())};
+  const ActivationGradient step{
+      .dtype = reader.tensor({kOperation, "up", up}).dtype(),
+      .activation = Argument{kOperation, "activation", activation}.activation(),
+      .up = matrix("up", up),
+      .gate = gate.is_none() ? Matrix{} : matrix("gate", gate),
+      .hidden = matrix("hidden", hidden),
+      .wants_hidden = wants_hidden};
+  const Execution execution = execution_on(reader.device());
   const nb::gil_scoped_release released;
   run_activation_gradient(step, execution);
 }

@@ -1,60 +1,74 @@
-// Options, mlp, chain and check.
+// Options, the calls of the operations, tuning and check.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
 #include "call.hpp"
-#include "core/refuse.hpp"
+#include "tilepipe/tune.hpp"
 
 namespace tilepipe::python {
 namespace {
 
-Options make_options(std::string_view scheduler, std::string_view kernel, bool pipelined,
-                     std::optional<int> max_sms, double timeout_s) {
-  Options options{.pipelined = pipelined, .max_sms = max_sms, .timeout_s = timeout_s};
-  try {
-    options.scheduler = parse_scheduler(scheduler);
-    options.kernel = parse_kernel(kernel);
-  } catch (const InvalidArgument& error) {
-    refuse("Options", "{}", error.what());
-  }
+/// The package has checked the fields' types.
+Options make_options(const nb::kwargs& fields) {
+  const auto text = [&](const char* name) { return nb::cast<std::string_view>(fields[name]); };
+  const Options options = on_behalf_of("Options", [&] {
+    return Options{.scheduler = parse_scheduler(text("scheduler")),
+                   .kernel = parse_kernel(text("kernel")),
+                   .pipelined = nb::cast<bool>(fields["pipelined"]),
+                   .max_sms = nb::cast<std::optional<int>>(fields["max_sms"]),
+                   .timeout_s = nb::cast<std::optional<double>>(fields["timeout_s"]),
+                   .on_timeout = parse_on_timeout(text("on_timeout"))};
+  });
   validate("Options", options);
   return options;
 }
 
-Call lower_mlp(nb::handle x, nb::handle up, nb::handle down, nb::handle activation, nb::handle gate,
-               nb::handle up_bias, nb::handle gate_bias, nb::handle down_bias, nb::handle residual,
-               nb::handle norm_weight, nb::handle norm_eps, nb::handle out,
-               const Options& options) {
-  return {MlpObjects{x, up, down, activation, gate, up_bias, gate_bias, down_bias, residual,
-                     norm_weight, norm_eps, out},
-          options};
+/// Returns the result, or the Call if that needs a gradient. A plain call so crosses over once.
+nb::object run_or_lower(const Signature& signature, nb::tuple values, const Options& options) {
+  auto call = std::make_unique<Call>(signature, std::move(values), options);
+  return call->needs_gradient() ? nb::cast(call.release(), nb::rv_policy::take_ownership)
+                                : call->run();
 }
 
-Call lower_chain(nb::handle x, nb::handle weights, nb::handle activation, nb::handle out,
-                 const Options& options) {
-  return {ChainObjects{x, weights, activation, out}, options};
+nb::dict tune_call(const Call& call, double budget_s) {
+  const auto search = [&](const auto& arguments) {
+    const nb::gil_scoped_release released;
+    return tune(arguments, call.execution(), budget_s);
+  };
+  const TuneReport report = std::visit(search, call.tunable().value());
+  nb::dict fields;
+  fields["backend"] = report.backend;
+  fields["choice"] = report.choice;
+  fields["tuned_us"] = report.tuned_us;
+  fields["untuned_us"] = report.untuned_us;
+  fields["hopper_us"] = report.hopper_us;
+  fields["portable_us"] = report.portable_us;
+  fields["cublaslt_us"] = report.cublaslt_us;
+  fields["candidates"] = report.candidates;
+  fields["rejected"] = report.rejected;
+  fields["elapsed_s"] = report.elapsed_s;
+  fields["cache_file"] = report.cache_file;
+  fields["cache_error"] = report.cache_error;
+  return fields;
 }
 
 }  // namespace
 
 void bind_operations(nb::module_& module) {
   [[maybe_unused]] const nb::class_<Options> options_type(module, "Options");
-  module.def("make_options", make_options, nb::arg("scheduler"), nb::arg("kernel"),
-             nb::arg("pipelined"), any("max_sms"), nb::arg("timeout_s"));
-
-  nb::class_<Operands>(module, "Operands")
-      .def_prop_ro("needs_gradient", &Operands::needs_gradient)
-      .def_prop_ro("differentiable", &Operands::differentiable)
-      .def_prop_ro("operation", &Operands::operation);
-  nb::class_<Call, Operands>(module, "Call").def("run", [](Call& call) { return call.run(); });
-  module.def("lower_mlp", lower_mlp, any("x"), any("up"), any("down"), any("activation"),
-             any("gate"), any("up_bias"), any("gate_bias"), any("down_bias"), any("residual"),
-             any("norm_weight"), any("norm_eps"), any("out"), nb::arg("options"));
-  module.def("lower_chain", lower_chain, any("x"), any("weights"), any("activation"), any("out"),
-             nb::arg("options"));
-
+  module.def("make_options", make_options);
+  module.attr("max_layers") = kMaxLayers;
+  nb::class_<Signature>(module, "Signature").def(nb::init<std::string, std::vector<std::string>>());
+  nb::class_<Call>(module, "Call")
+      .def(nb::init<const Signature&, nb::tuple, const Options&>())
+      .def("differentiable", &Call::differentiable)
+      .def("run", [](Call& call) { return call.run(); });
+  module.def("run_or_lower", run_or_lower);
+  module.attr("default_tune_budget_s") = kDefaultTuneBudgetS;
+  module.def("tune", tune_call);
   module.def("check", check, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -1,23 +1,21 @@
 // Partitions, groups and parallel blocks.
 #include <fmt/format.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
 
 #include "bindings.hpp"
 #include "block.hpp"
-#include "core/refuse.hpp"
 
 namespace tilepipe::python {
 namespace {
 
 /// It only borrows `all_gather`, so the library may copy and destroy it without the GIL.
-void make_group(Group* group, int rank, int size, int gpu, nb::handle all_gather) {
+void make_group(Group* group, int rank, int size, int gpu, nb::handle all_gather,
+                double timeout_s) {
   const auto gather = [all_gather](std::span<const std::byte> mine, std::span<std::byte> all) {
     const nb::gil_scoped_acquire acquired;
     const auto result = nb::cast<nb::bytes>(all_gather(nb::bytes(mine.data(), mine.size())));
@@ -26,7 +24,7 @@ void make_group(Group* group, int rank, int size, int gpu, nb::handle all_gather
     }
     std::memcpy(all.data(), result.data(), all.size());
   };
-  new (group) Group{.rank = rank, .size = size, .device = Device{gpu}, .all_gather = gather};
+  new (group) Group{rank, size, Device{gpu}, gather, timeout_s};
 }
 
 std::vector<std::tuple<std::int64_t, std::string_view, int>> choices_of(const Block& block) {
@@ -55,26 +53,13 @@ void bind_devices(nb::module_& module) {
 void bind_parallel(nb::module_& module) {
   bind_devices(module);
 
-  // The group and the block to share with must outlive it.
-  nb::class_<Setup>(module, "Setup")
-      .def(nb::init<decltype(Setup::devices), std::optional<Group>, std::string, std::int64_t,
-                    Options, const Block*, std::optional<BuildOverrides>,
-                    std::optional<std::string>>(),
-           nb::arg("devices"), any("group"), nb::arg("strategy"), nb::arg("max_tokens"),
-           nb::arg("options"), any("share_with"), any("overrides"), any("dtype"),
-           nb::keep_alive<1, 3>(), nb::keep_alive<1, 7>());
-  module.def(
-      "build_mlp",
-      [](const Setup& setup, nb::handle up, nb::handle down, nb::handle activation, nb::handle gate,
-         nb::handle up_bias, nb::handle gate_bias, nb::handle down_bias) {
-        return build_mlp(setup, {up, down, activation, gate, up_bias, gate_bias, down_bias});
-      },
-      nb::arg("setup"), any("up"), any("down"), any("activation"), any("gate"), any("up_bias"),
-      any("gate_bias"), any("down_bias"));
-  module.def("build_chain", build_chain, nb::arg("setup"), any("weights"), any("activation"));
-
-  nb::class_<BlockCall, Operands>(module, "BlockCall").def("run", [](BlockCall& call) {
-    return call.run();
+  nb::class_<BlockCall>(module, "BlockCall")
+      .def(nb::init<const Block&, nb::handle, nb::handle, nb::handle>(), nb::arg("block"), any("x"),
+           any("residual"), any("out"))
+      .def_prop_ro("differentiable", &BlockCall::differentiable)
+      .def("run", [](BlockCall& call) { return call.run(); });
+  module.def("build_block", [](const Signature& signature, const nb::tuple& values) {
+    return build_block({signature, values});
   });
   nb::class_<Block>(module, "Block")
       .def_prop_ro("gpu", [](const Block& block) { return block.native.device().gpu; })
@@ -82,12 +67,7 @@ void bind_parallel(nb::module_& module) {
       .def_prop_ro("fallback_reason",
                    [](const Block& block) { return block.native.fallback_reason(); })
       .def_prop_ro("weight_bytes", [](const Block& block) { return block.native.weight_bytes(); })
-      .def(
-          "lower",
-          [](const Block& block, nb::handle x, nb::handle residual, nb::handle out) {
-            return BlockCall(block, x, residual, out);
-          },
-          any("x"), any("residual"), any("out"));
+      .def("note_refusal", [](const Block& block) { note_refusal(block.native); });
 }
 
 }  // namespace tilepipe::python

@@ -11,12 +11,10 @@ inline auto any(const char* name) {
 }
 
 void bind_operations(nanobind::module_& module);
-void bind_experts(nanobind::module_& module);
+void bind_formats(nanobind::module_& module);
 void bind_gradient(nanobind::module_& module);
 void bind_quantize(nanobind::module_& module);
-void bind_tune(nanobind::module_& module);
 void bind_testing(nanobind::module_& module);
 void bind_parallel(nanobind::module_& module);
-void bind_parallel_testing(nanobind::module_& module);
 
 }  // namespace tilepipe::python

@@ -1,160 +1,100 @@
 #include "block.hpp"
 
 #include <fmt/format.h>
-
-#include "core/refuse.hpp"
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
 
 namespace tilepipe::python {
 namespace {
 
-/// Reads one block's weights, each against the first, and builds it.
-class Builder {
- public:
-  explicit Builder(std::string_view operation) : operation_(operation) {}
-
-  Weight weight(std::string_view argument, nb::handle object, int index = -1) {
-    Weight weight = read_weight({operation_, argument, index}, object);
-    adopt(weight.values, weight.scales.has_value());
-    return weight;
+ParallelSetup read_setup(const Arguments& given, Device weights_device) {
+  ParallelSetup setup{.group = given["group"].as<std::optional<Group>>(),
+                      .max_tokens = given["max_tokens"].as<std::int64_t>(),
+                      .options = given["options"].as<Options>(),
+                      .weights_device = weights_device,
+                      .stream = execution_on(weights_device).stream};
+  if (const Argument other = given["share_with"]; other.is_given()) {
+    setup.share_with = &other.as<const Block*>()->native;
   }
-
-  std::optional<ConstVector> bias(std::string_view argument, nb::handle object) {
-    if (object.is_none()) return std::nullopt;
-    const Tensor tensor({operation_, argument}, object);
-    adopt(tensor, /*is_quantized=*/false);
-    return tensor.vector();
+  // An int is a GPU's ordinal, or -1 for the CPU.
+  for (const Argument& device : given["devices"].items()) {
+    setup.devices.push_back(nb::isinstance<Partition>(device.object)
+                                ? Processor(device.as<Partition>())
+                                : Processor(Device{device.as<int>()}));
   }
+  setup.strategy = on_behalf_of(given.signature.operation, [&] {
+    return parse_strategy(given["strategy"].as<std::string_view>());
+  });
+  return setup;
+}
 
-  template <typename Public, typename Weights>
-  Block build(Weights weights, std::int64_t outputs, const Setup& given) const {
-    if (given.dtype) weights.dtype = parse_dtype(*given.dtype);
-    if (first_wide_) {
-      if (given.dtype && first_wide_->dtype() != weights.dtype) {
-        throw nb::type_error(fmt::format("{} is {}, but dtype asks for {}",
-                                         to_string(first_wide_->label()),
-                                         name(first_wide_->dtype()), *given.dtype)
-                                 .c_str());
-      }
-      weights.dtype = first_wide_->dtype();
-    }
-    const ParallelSetup setup = lower(given);
-    const auto build_native = [&]() -> ParallelBlock {
-      const nb::gil_scoped_release released;
-      if (given.overrides) return tilepipe::build(weights, setup, *given.overrides);
-      return Public(weights, setup);
-    };
-    return {.native = build_native(),
-            .operation = operation_,
-            .dtype = weights.dtype,
-            .outputs = outputs,
-            .rank = setup.group ? std::optional(setup.group->rank) : std::nullopt,
-            .gradient_anchor = requires_grad_ ? make_anchor() : nb::object()};
+/// The argument decides only for a block that has no 16-bit tensor.
+DType read_block_dtype(const Argument& dtype, const std::optional<Tensor>& wide) {
+  const DType asked = dtype.object.is(torch().float16) ? DType::kFloat16 : DType::kBFloat16;
+  if (wide && dtype.is_given() && wide->dtype() != asked) {
+    wide->argument().refuse_type(
+        fmt::format("is {}, but dtype asks for {}", name(wide->dtype()), name(asked)));
   }
+  return wide ? wide->dtype() : asked;
+}
 
- private:
-  void adopt(const Tensor& tensor, bool is_quantized) {
-    if (!first_) first_ = tensor;
-    if (!is_quantized) {
-      if (!first_wide_) first_wide_ = tensor;
-      tensor.require_like(*first_wide_);
-      requires_grad_ = requires_grad_ || tensor.requires_grad();
-    }
-    tensor.require_device_of(*first_);
-  }
+nb::object make_anchor() {
+  return nb::module_::import_("torch").attr("empty")(0).attr("requires_grad_")();
+}
 
-  static nb::object make_anchor() {
-    return nb::module_::import_("torch").attr("empty")(0).attr("requires_grad_")();
-  }
-
-  [[nodiscard]] ParallelSetup lower(const Setup& given) const {
-    const Device weights_device = first_ ? first_->device() : Device::cpu();
-    ParallelSetup setup{
-        .group = given.group,
-        .max_tokens = given.max_tokens,
-        .options = given.options,
-        .share_with = given.share_with != nullptr ? &given.share_with->native : nullptr,
-        .weights_device = weights_device,
-        .stream = current_stream(weights_device)};
-    for (const auto& device : given.devices) {
-      const int* gpu = std::get_if<int>(&device);
-      setup.devices.push_back(gpu != nullptr ? Processor(Device{*gpu})
-                                             : Processor(std::get<Partition>(device)));
-    }
-    try {
-      setup.strategy = parse_strategy(given.strategy);
-    } catch (const InvalidArgument& error) {
-      refuse(operation_, "{}", error.what());
-    }
-    return setup;
-  }
-
-  std::string_view operation_;
-  std::optional<Tensor> first_;
-  std::optional<Tensor> first_wide_;  ///< The first that is not quantised.
-  bool requires_grad_ = false;
-};
+template <typename Public, typename Weights>
+Block build_from(Weights weights, std::int64_t outputs, const TensorReader& reader,
+                 const Arguments& given) {
+  weights.dtype = read_block_dtype(given["dtype"], reader.first_wide());
+  const ParallelSetup setup = read_setup(given, reader.device());
+  const auto overrides = given["overrides"].as<std::optional<BuildOverrides>>();
+  const auto build_native = [&]() -> ParallelBlock {
+    const nb::gil_scoped_release released;
+    if (overrides) return build(weights, setup, *overrides);
+    return Public(weights, setup);
+  };
+  return {.native = build_native(),
+          .operation = given.signature.operation,
+          .dtype = weights.dtype,
+          .outputs = outputs,
+          .rank = setup.group ? std::optional(setup.group->rank) : std::nullopt,
+          .gradient_anchor = reader.differentiable().empty() ? nb::object() : make_anchor()};
+}
 
 }  // namespace
 
-Block build_mlp(const Setup& setup, const MlpWeightObjects& objects) {
-  constexpr std::string_view kOperation = "ParallelMlp";
-  Builder builder(kOperation);
-  const Weight up = builder.weight("up", objects.up);
-  const Weight down = builder.weight("down", objects.down);
-  MlpWeights weights{
-      .up = up.values.matrix(),
-      .down = down.values.matrix(),
-      .activation = read_activation(kOperation, objects.activation),
-      .up_bias = builder.bias("up_bias", objects.up_bias),
-      .gate_bias = builder.bias("gate_bias", objects.gate_bias),
-      .down_bias = builder.bias("down_bias", objects.down_bias),
-      .up_scales = up.scales,
-      .down_scales = down.scales,
-  };
-  if (!objects.gate.is_none()) {
-    const Weight gate = builder.weight("gate", objects.gate);
-    weights.gate = gate.values.matrix();
-    weights.gate_scales = gate.scales;
+Block build_block(const Arguments& given) {
+  // A block that is built under torch.no_grad() may be called outside it.
+  TensorReader reader(/*grad_enabled=*/true);
+  if (given.signature.operation == "ParallelMlp") {
+    MlpWeights mlp;
+    reader.mlp_weights(given, mlp);
+    return build_from<ParallelMlp>(mlp, mlp.down.rows, reader, given);
   }
-  return builder.build<ParallelMlp>(weights, weights.down.rows, setup);
-}
-
-Block build_chain(const Setup& setup, nb::handle weights, nb::handle activation) {
-  constexpr std::string_view kOperation = "ParallelChain";
-  const nb::tuple tensors = read_weights(kOperation, weights);
-  Builder builder(kOperation);
-  std::vector<ConstMatrix> views;
-  std::vector<std::optional<ConstScales>> scales;
-  for (const nb::handle tensor : tensors) {
-    const Weight weight = builder.weight("weights", tensor, static_cast<int>(views.size()));
-    views.push_back(weight.values.matrix());
-    scales.push_back(weight.scales);
-  }
-  const ChainWeights chain{
-      .weights = views, .activation = read_activation(kOperation, activation), .scales = scales};
-  return builder.build<ParallelChain>(chain, views.empty() ? 0 : views.back().rows, setup);
+  WeightList list;
+  for (const Argument& weight : given["weights"].items()) list.add(reader, weight);
+  const ChainWeights chain{.weights = list.matrices,
+                           .activation = given["activation"].activation(),
+                           .scales = list.scales};
+  return build_from<ParallelChain>(chain, list.outputs(), reader, given);
 }
 
 BlockCall::BlockCall(const Block& block, nb::handle input, nb::handle residual, nb::handle out)
-    : Operands(block.operation, input), block_(&block.native) {
+    : Operands({block.operation, "x", input}), block_(&block.native) {
   const DType dtype = block.native.takes(x().dtype()) ? x().dtype() : block.dtype;
   x().require_for_block(dtype, block.native.device());
   call_.dtype = dtype;
   if (block.gradient_anchor.is_valid()) depend_on(block.gradient_anchor);
   call_.x = input_rows(x());
-  call_.residual = residual_rows(residual);
-  call_.out = output_rows(out, call_.x, block.outputs);
-  call_.stream = current_stream(x().device());
+  call_.residual = residual_rows({block.operation, "residual", residual});
+  call_.out = output_rows({block.operation, "out", out}, call_.x, block.outputs);
+  call_.stream = execution_on(x().device()).stream;
 }
 
-nb::object BlockCall::run(const ParallelOverrides* overrides) {
+nb::object BlockCall::run(const ParallelOverrides& overrides) {
   {
     const nb::gil_scoped_release released;
-    if (overrides != nullptr) {
-      tilepipe::run(*block_, call_, *overrides);
-    } else {
-      (*block_)(call_);
-    }
+    tilepipe::run(*block_, call_, overrides);
   }
   return finish();
 }

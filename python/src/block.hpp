@@ -4,38 +4,15 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
-#include <variant>
-#include <vector>
 
 #include "operands.hpp"
 #include "parallel/overrides.hpp"
 
 namespace tilepipe::python {
 
-struct Block;
-
-/// The package's Python files have checked the types of these.
-struct Setup {
-  /// An int is a GPU's ordinal, or -1 for the CPU.
-  std::vector<std::variant<int, Partition>> devices;
-  std::optional<Group> group;
-  std::string strategy;
-  std::int64_t max_tokens;
-  Options options;
-  const Block* share_with;
-  std::optional<BuildOverrides> overrides;
-  std::optional<std::string> dtype;  ///< For a block that has no 16-bit tensor.
-};
-
-/// The weights of tilepipe.ParallelMlp. Those left out are None.
-struct MlpWeightObjects {
-  nb::handle up, down, activation, gate, up_bias, gate_bias, down_bias;
-};
-
 struct Block {
   ParallelBlock native;
-  std::string_view operation;
+  std::string operation;
   DType dtype;
   std::int64_t outputs;
   /// This process's device in a group.
@@ -44,16 +21,16 @@ struct Block {
   nb::object gradient_anchor;
 };
 
-/// These throw TypeError or ValueError for bad arguments.
-Block build_mlp(const Setup& setup, const MlpWeightObjects& objects);
-Block build_chain(const Setup& setup, nb::handle weights, nb::handle activation);
+/// A ParallelMlp or a ParallelChain. The package has checked the types of all but the weights and
+/// the activation. Throws TypeError or ValueError for bad arguments.
+Block build_block(const Arguments& given);
 
 /// It must not outlive the block or its arguments.
 class BlockCall : public Operands {
  public:
   BlockCall(const Block& block, nb::handle input, nb::handle residual, nb::handle out);
 
-  nb::object run(const ParallelOverrides* overrides = nullptr);
+  nb::object run(const ParallelOverrides& overrides = {});
 
  private:
   const ParallelBlock* block_;

@@ -1,68 +1,213 @@
 #include "call.hpp"
 
+#include <algorithm>
+
+#include "experts.hpp"
+
 namespace tilepipe::python {
+namespace {
 
-Call::Call(std::string_view operation, nb::handle input, const Options& options)
-    : Operands(operation, input),
-      execution_{
-          .device = x().device(), .stream = current_stream(x().device()), .options = options} {}
+/// A workspace from torch's allocator. Freeing it once the call is queued is safe: torch hands the
+/// block only to later work on the same stream. It needs the GIL.
+class Scratch {
+ public:
+  /// On the device of the tensor `like`, which is the call's.
+  Scratch(std::size_t bytes, const Execution& execution, nb::handle like) {
+    if (bytes == 0) return;
+    // Making a tensor takes microseconds. The allocator's own entry serves only the current GPU.
+    if (!execution.device.is_cpu() && !torch().allocate_block.is_none() &&
+        nb::cast<int>(torch().current_gpu()) == execution.device.gpu) {
+      address_ = torch().allocate_block(bytes, reinterpret_cast<std::uintptr_t>(execution.stream));
+      workspace_ = {to_pointer(address_), bytes};
+    } else {
+      tensor_ = like.attr(torch().new_empty)((bytes + kElementBytes - 1) / kElementBytes);
+      workspace_ = {data_of(tensor_), bytes};
+    }
+  }
+  ~Scratch() {
+    try {
+      if (address_.is_valid()) torch().free_block(address_);
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable("freeing tilepipe's workspace");
+    }
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
 
-Call::Call(const MlpObjects& objects, const Options& options) : Call("mlp", objects.x, options) {
-  const Weight up = weight_operand("up", objects.up);
-  const Weight down = weight_operand("down", objects.down);
-  MlpArguments arguments{
-      .dtype = x().dtype(),
-      .x = input_rows(x()),
-      .up = up.values.matrix(),
-      .down = down.values.matrix(),
-      .activation = read_activation(operation(), objects.activation),
-      .up_bias = bias("up_bias", objects.up_bias),
-      .gate_bias = bias("gate_bias", objects.gate_bias),
-      .down_bias = bias("down_bias", objects.down_bias),
-      .norm_weight = bias("norm_weight", objects.norm_weight),
-      .up_scales = up.scales,
-      .down_scales = down.scales,
+  [[nodiscard]] Workspace workspace() const { return workspace_; }
+
+ private:
+  Workspace workspace_ = {};
+  nb::object tensor_;
+  nb::object address_;  ///< Of a block that has no tensor.
+};
+
+Linear read_linear(Operands& operands, const Argument& weight, const Argument& bias) {
+  Linear linear;
+  operands.matrix(weight, linear.weight, linear.scales);
+  linear.bias = operands.vector(bias);
+  return linear;
+}
+
+std::optional<Norm> read_norm(Operands& operands, const Arguments& given, const std::string& name) {
+  const std::optional<ConstVector> weight = operands.vector(given[name]);
+  if (!weight) return std::nullopt;
+  return Norm{*weight, given[name + "_eps"].number(), given[name + "_offset"].number()};
+}
+
+}  // namespace
+
+Call::Call(const Signature& signature, nb::tuple values, const Options& options)
+    : values_(std::move(values)) {
+  const Arguments given{signature, values_};
+  const std::string_view operation = signature.operation;
+  if (operation == "mlp") {
+    read_mlp(given);
+  } else if (operation == "chain") {
+    read_chain(given);
+  } else if (operation == "layer" || operation == "expert_layer") {
+    read_layer(given);
+  } else if (operation == "moe") {
+    read_moe(given);
+  } else if (operation == "grouped_gemm") {
+    read_grouped_gemm(given);
+  } else {
+    refuse(operation, "the extension has no such operation");
+  }
+  execution_ = execution_on(results_.empty() ? Device::cpu() : results_[0].x().device(), options);
+}
+
+void Call::read_mlp(const Arguments& given) {
+  Operands& operands = results_.emplace_back(given["x"]);
+  MlpArguments mlp{.dtype = operands.x().dtype(), .x = operands.input_rows(operands.x())};
+  operands.mlp_weights(given, mlp);
+  mlp.norm_weight = operands.vector(given["norm_weight"]);
+  mlp.norm_eps = given["norm_eps"].number();
+  mlp.clamp = read_clamp(given);
+  mlp.residual = operands.residual_rows(given["residual"]);
+  mlp.out = operands.output_rows(given["out"], mlp.x, mlp.down.rows);
+  work_ = make_chain(mlp);
+  tunable_ = mlp;
+}
+
+void Call::read_chain(const Arguments& given) {
+  Operands& operands = results_.emplace_back(given["x"]);
+  for (const Argument& weight : given["weights"].items()) weights_.add(operands, weight);
+  ChainArguments chain{.dtype = operands.x().dtype(),
+                       .x = operands.input_rows(operands.x()),
+                       .weights = weights_.matrices,
+                       .activation = given["activation"].activation(),
+                       .scales = weights_.scales};
+  chain.out = operands.output_rows(given["out"], chain.x, weights_.outputs());
+  work_ = make_chain(chain);
+  tunable_ = chain;
+}
+
+void Call::read_layer(const Arguments& given) {
+  Operands& operands = results_.emplace_back(given["x"]);
+  LayerArguments layer{.dtype = operands.x().dtype(),
+                       .x = operands.input_rows(operands.x()),
+                       .residual = operands.residual_rows(given["residual"]),
+                       .out_norm = read_norm(operands, given, "out_norm"),
+                       .norm = read_norm(operands, given, "norm"),
+                       .block_norm = read_norm(operands, given, "block_norm"),
+                       .next_norm = read_norm(operands, given, "next_norm")};
+  if (const Argument weight = given["out_proj"]; weight.is_given())
+    layer.out_proj = read_linear(operands, weight, given["out_proj_bias"]);
+  const auto read_block = [&] {
+    Mlp mlp{.clamp = read_clamp(given)};
+    operands.mlp_weights(given, mlp);
+    return mlp;
   };
-  arguments.norm_eps = read_number({operation(), "norm_eps"}, objects.norm_eps);
-  if (!objects.gate.is_none()) {
-    const Weight gate = weight_operand("gate", objects.gate);
-    arguments.gate = gate.values.matrix();
-    arguments.gate_scales = gate.scales;
+  if (given.signature.operation == "layer") {
+    layer.block = read_block();
+  } else {
+    Moe& moe = layer.block.emplace<Moe>(read_moe_block(operands, given));
+    if (given["up"].is_given()) moe.shared = read_block();
+    if (const Argument weight = given["shared_gate"]; weight.is_given())
+      moe.shared_gate = read_linear(operands, weight, given["shared_gate_bias"]);
   }
-  arguments.residual = residual_rows(objects.residual);
-  arguments.out = output_rows(objects.out, arguments.x, arguments.down.rows);
-  chain_ = make_chain(arguments);
-  arguments_ = arguments;
+  const std::vector<Argument> biases = given["next_proj_bias"].items();
+  for (const Argument& weight : given["next_proj"].items())
+    next_proj_.push_back(read_linear(operands, weight, biases.at(weight.index)));
+
+  std::vector<std::int64_t> widths{layer.out_proj ? layer.out_proj->weight.rows : layer.x.columns};
+  for (const Linear& linear : next_proj_) widths.push_back(linear.weight.rows);
+  if (next_proj_.empty() && layer.next_norm) widths.push_back(widths.front());
+  const Argument all_outs = given["outs"];
+  const auto outs = all_outs.is_given() ? all_outs.items() : std::vector(widths.size(), all_outs);
+  layer.out = operands.output_rows(outs.at(0), layer.x, widths.front());
+  for (std::size_t i = 1; i < widths.size(); ++i)
+    next_out_.push_back(operands.output_rows(outs.at(i), layer.x, widths[i]));
+  layer.next_proj = next_proj_;
+  layer.next_out = next_out_;
+  work_ = make_layer(layer);
+  tunable_ = layer;
 }
 
-Call::Call(const ChainObjects& objects, const Options& options)
-    : Call("chain", objects.x, options) {
-  weights_ = read_weights(operation(), objects.weights);
-  for (const nb::handle object : weights_) {
-    const int index = static_cast<int>(weight_views_.size());
-    const Weight weight = weight_operand("weights", object, index);
-    weight_views_.push_back(weight.values.matrix());
-    weight_scales_.push_back(weight.scales);
-  }
-  ChainArguments arguments{.dtype = x().dtype(),
-                           .x = input_rows(x()),
-                           .weights = weight_views_,
-                           .activation = read_activation(operation(), objects.activation),
-                           .scales = weight_scales_};
-  const std::int64_t width = weight_views_.empty() ? 0 : weight_views_.back().rows;
-  arguments.out = output_rows(objects.out, arguments.x, width);
-  chain_ = make_chain(arguments);
-  arguments_ = arguments;
+void Call::read_moe(const Arguments& given) {
+  Operands& operands = results_.emplace_back(given["x"]);
+  MoeArguments moe = read_moe_arguments(operands, given);
+  moe.out = operands.output_rows(given["out"], moe.x, moe.down.rows);
+  work_ = make_experts(moe);
+  tunable_ = moe;
 }
 
-std::optional<ConstVector> Call::bias(std::string_view argument, nb::handle object) {
-  if (object.is_none()) return std::nullopt;
-  return operand(argument, object).vector();
+void Call::read_grouped_gemm(const Arguments& given) {
+  const std::vector<Argument> inputs = given["inputs"].items();
+  const std::vector<Argument> weights = given["weights"].items();
+  const Argument all_outs = given["outs"];
+  const auto outs = all_outs.is_given() ? all_outs.items() : std::vector(inputs.size(), all_outs);
+  if (weights.size() != inputs.size() || outs.size() != inputs.size()) {
+    refuse("grouped_gemm", "got {} inputs, {} weights and {} outputs, but takes as many of each",
+           inputs.size(), weights.size(), outs.size());
+  }
+  std::vector<ConstMatrix> input_views;
+  std::vector<Matrix> out_views;
+  results_.reserve(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (all_outs.is_given() && !outs[i].is_given()) outs[i].refuse_class("a torch.Tensor");
+    Operands& group = results_.emplace_back(inputs[i]);
+    input_views.push_back(group.input_rows(group.x()));
+    weights_.add(group, weights[i]);
+    out_views.push_back(group.output_rows(outs[i], input_views[i], weights_.outputs()));
+    group.x().require_like(results_[0].x());
+  }
+  const DType dtype = results_.empty() ? DType::kBFloat16 : results_[0].x().dtype();
+  work_ = make_groups({dtype, input_views, weights_.matrices, out_views, weights_.scales});
+}
+
+Work Call::work() const {
+  return std::visit([](const auto& each) -> Work { return each; }, work_);
+}
+
+bool Call::needs_gradient() const {
+  return std::ranges::any_of(results_,
+                             [](const Operands& each) { return !each.differentiable().empty(); });
 }
 
 nb::object Call::run(const Overrides& overrides, std::optional<Workspace> workspace) {
-  run_in_workspace(chain_, execution_, overrides, workspace, x().object());
-  return finish();
+  if (!results_.empty()) launch(overrides, workspace);
+  if (std::holds_alternative<Chain>(work_) || std::holds_alternative<Experts>(work_))
+    return results_[0].finish();
+  nb::list all;
+  for (Operands& result : results_) {
+    for (std::size_t i = 0; i < result.output_count(); ++i) all.append(result.finish(i));
+  }
+  return all;
+}
+
+void Call::launch(const Overrides& overrides, std::optional<Workspace> workspace) {
+  if (workspace) {
+    Execution execution = execution_;
+    execution.workspace = *workspace;
+    const nb::gil_scoped_release released;
+    return tilepipe::run(work(), execution, overrides);
+  }
+  PreparedCall prepared(work(), execution_, overrides);
+  const Scratch scratch(prepared.workspace_bytes(), execution_, results_[0].x().object());
+  const nb::gil_scoped_release released;
+  prepared.run(scratch.workspace(), execution_.stream);
 }
 
 }  // namespace tilepipe::python

@@ -1,67 +1,54 @@
-// One Python call, validated and lowered to a chain, with the temporary tensors that it needs.
+// One Python call of any operation, validated and lowered, with the temporary tensors that it
+// needs.
 #pragma once
 
-#include <cstddef>
 #include <optional>
-#include <string_view>
 #include <variant>
 #include <vector>
 
-#include "api/dispatch.hpp"
 #include "operands.hpp"
-#include "scratch.hpp"
+#include "program/prepared_call.hpp"
 
 namespace tilepipe::python {
 
-/// Runs validated work without the GIL. Unless a workspace is given, it takes one from torch, on
-/// the device of the tensor `like`.
-template <typename Work>
-void run_in_workspace(const Work& work, Execution execution, const Overrides& overrides,
-                      std::optional<Workspace> workspace, nb::handle like) {
-  const Scratch scratch(workspace ? 0 : workspace_size(work, execution), execution, like);
-  execution.workspace = workspace.value_or(scratch.workspace());
-  const nb::gil_scoped_release released;
-  run(work, execution, overrides);
-}
-
-/// The Python arguments of tilepipe.mlp. Those left out are None.
-struct MlpObjects {
-  nb::handle x, up, down, activation, gate, up_bias, gate_bias, down_bias, residual, norm_weight,
-      norm_eps, out;
-};
-
-struct ChainObjects {
-  nb::handle x, weights, activation, out;
-};
-
-class Call : public Operands {
+class Call {
  public:
-  /// These throw TypeError or ValueError for bad arguments.
-  Call(const MlpObjects& objects, const Options& options);
-  Call(const ChainObjects& objects, const Options& options);
+  using Tunable = std::variant<MlpArguments, ChainArguments, LayerArguments, MoeArguments>;
 
-  // Moving keeps the arguments' views of the two vectors valid, and copying would not.
-  Call(Call&&) = default;
+  /// Throws TypeError or ValueError for bad arguments. `signature` must outlive the call.
+  Call(const Signature& signature, nb::tuple values, const Options& options);
+  // `tunable_` points into other members.
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
 
-  using Arguments = std::variant<MlpArguments, ChainArguments>;
-  [[nodiscard]] const Arguments& arguments() const { return arguments_; }
-  [[nodiscard]] const Chain& work() const { return chain_; }
+  [[nodiscard]] Work work() const;
+  [[nodiscard]] const std::optional<Tunable>& tunable() const { return tunable_; }
   [[nodiscard]] const Execution& execution() const { return execution_; }
+  [[nodiscard]] bool needs_gradient() const;
+  [[nodiscard]] const std::vector<nb::object>& differentiable(std::size_t result) const {
+    return results_.at(results_.size() == 1 ? 0 : result).differentiable();
+  }
 
-  /// Runs the call and returns its result. The workspace comes from torch unless one is given.
+  /// Returns the result, or a layer's or a grouped GEMM's list. Unless given, the workspace comes
+  /// from torch.
   nb::object run(const Overrides& overrides = {}, std::optional<Workspace> workspace = {});
 
  private:
-  Call(std::string_view operation, nb::handle input, const Options& options);
+  void read_mlp(const Arguments& given);
+  void read_chain(const Arguments& given);
+  void read_layer(const Arguments& given);
+  void read_moe(const Arguments& given);
+  void read_grouped_gemm(const Arguments& given);
+  void launch(const Overrides& overrides, std::optional<Workspace> workspace);
 
-  std::optional<ConstVector> bias(std::string_view argument, nb::handle object);
-
+  nb::tuple values_;  ///< They own the memory that the views point into.
+  std::vector<Operands> results_;
+  WeightList weights_;
+  std::vector<Linear> next_proj_;
+  std::vector<Matrix> next_out_;
+  std::optional<Tunable> tunable_;
+  std::variant<Chain, LayerCall, Experts, std::vector<Chain>> work_;
   Execution execution_;
-  std::vector<ConstMatrix> weight_views_;
-  std::vector<std::optional<ConstScales>> weight_scales_;
-  Arguments arguments_;
-  Chain chain_;
-  nb::tuple weights_;
 };
 
 }  // namespace tilepipe::python

@@ -6,11 +6,13 @@
 namespace {
 
 // nanobind itself turns InvalidArgument into ValueError, and DeviceError into RuntimeError.
-void translate_timeout(const std::exception_ptr& thrown, void* /*payload*/) {
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const tilepipe::TimeoutError& error) {
     PyErr_SetString(PyExc_TimeoutError, error.what());
+  } catch (const tilepipe::OutOfMemoryError& error) {
+    PyErr_SetString(tilepipe::python::torch().out_of_memory_error.ptr(), error.what());
   }
 }
 
@@ -19,15 +21,14 @@ void translate_timeout(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_core, module) {
   // Options objects in other modules' globals often outlive this one at exit.
   nanobind::set_leak_warnings(false);
-  nanobind::register_exception_translator(translate_timeout);
-  tilepipe::python::load_torch();
+  nanobind::register_exception_translator(translate_error);
+  tilepipe::python::torch();
   module.attr("version") = TILEPIPE_VERSION;
   tilepipe::python::bind_operations(module);
-  tilepipe::python::bind_experts(module);
+  tilepipe::python::bind_formats(module);
   tilepipe::python::bind_gradient(module);
   tilepipe::python::bind_quantize(module);
-  tilepipe::python::bind_tune(module);
-  tilepipe::python::bind_testing(module);
   tilepipe::python::bind_parallel(module);
-  tilepipe::python::bind_parallel_testing(module);
+  nanobind::module_ testing = module.def_submodule("testing");
+  tilepipe::python::bind_testing(testing);
 }

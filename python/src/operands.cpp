@@ -1,10 +1,5 @@
 #include "operands.hpp"
 
-#include <fmt/format.h>
-#include <nanobind/stl/string_view.h>
-
-#include "core/refuse.hpp"
-
 namespace tilepipe::python {
 namespace {
 
@@ -15,130 +10,96 @@ bool is_leaf_or_views_one(nb::handle tensor) {
 
 }  // namespace
 
-Operands::Operands(const Label& label, nb::handle x)
-    : operation_(label.operation),
-      grad_enabled_(torch().is_grad_enabled().ptr() == Py_True),
-      x_(label, x) {
-  if (grad_enabled_ && x_.requires_grad()) depend_on(x);
+Tensor TensorReader::tensor(const Argument& argument) {
+  Tensor result(argument);
+  adopt(result, /*is_quantized=*/false);
+  return result;
 }
 
-Tensor Operands::operand(std::string_view argument, nb::handle object, int index) {
-  Tensor tensor({operation_, argument, index}, object);
-  adopt(tensor);
-  return tensor;
+Weight TensorReader::weight(const Argument& argument) {
+  Weight result = read_weight(argument);
+  adopt(result.values, result.scales.has_value());
+  if (result.widened_scales.is_valid()) keep(result.widened_scales);
+  return result;
 }
 
-Weight Operands::weight_operand(std::string_view argument, nb::handle object, int index) {
-  Weight weight = read_weight({operation_, argument, index}, object);
-  if (weight.scales) {
-    weight.values.require_device_of(x_);
-  } else {
-    adopt(weight.values);
+std::optional<ConstVector> TensorReader::vector(const Argument& argument) {
+  if (!argument.is_given()) return std::nullopt;
+  return tensor(argument).vector();
+}
+
+void TensorReader::adopt(const Tensor& operand, bool is_quantized) {
+  if (!first_) first_ = operand;
+  if (!is_quantized) {
+    if (!first_wide_) first_wide_ = operand;
+    operand.require_like(*first_wide_);
+    if (grad_enabled_ && operand.requires_grad()) depend_on(operand.object());
   }
-  return weight;
+  operand.require_device_of(*first_);
 }
 
-void Operands::adopt(const Tensor& tensor) {
-  tensor.require_like(x_);
-  if (grad_enabled_ && tensor.requires_grad()) depend_on(tensor.object());
+void TensorReader::depend_on(nb::handle operand) {
+  if (grad_enabled_) differentiable_.push_back(nb::borrow(operand));
 }
 
-void Operands::depend_on(nb::handle tensor) {
-  if (grad_enabled_) differentiable_.push_back(nb::borrow(tensor));
+GateClamp read_clamp(const Arguments& given, const std::string& prefix) {
+  GateClamp clamp{.alpha = given[prefix + "alpha"].number(),
+                  .up_offset = given[prefix + "up_offset"].number()};
+  if (const Argument limit = given[prefix + "limit"]; limit.is_given())
+    clamp.limit = limit.number();
+  return clamp;
 }
 
-std::optional<ConstMatrix> Operands::residual_rows(nb::handle residual) {
-  if (residual.is_none()) return std::nullopt;
-  const Tensor tensor = operand("residual", residual);
-  tensor.require_leading_shape_of(x_);
-  return input_rows(tensor);
+std::optional<ConstMatrix> Operands::residual_rows(const Argument& residual) {
+  if (!residual.is_given()) return std::nullopt;
+  const Tensor given = tensor(residual);
+  given.require_leading_shape_of(x_);
+  return input_rows(given);
 }
 
-Matrix Operands::input_rows(const Tensor& tensor) {
-  if (const std::optional<Matrix> view = tensor.token_rows()) return *view;
-  copies_.push_back(tensor.object().attr("contiguous")());
-  return Tensor(tensor.label(), copies_.back(), Tensor::AnyDType{}).token_rows().value();
+Matrix Operands::input_rows(const Tensor& input) {
+  if (const std::optional<Matrix> view = input.token_rows()) return *view;
+  const nb::handle copy = keep(input.object().attr("contiguous")());
+  return Tensor(input.argument().with(copy), Tensor::AnyDType{}).token_rows().value();
 }
 
-Matrix Operands::output_rows(nb::handle out, const ConstMatrix& x, std::int64_t width) {
-  if (out.is_none()) return allocate_output(x, width);
+Matrix Operands::output_rows(const Argument& out, const ConstMatrix& x, std::int64_t width) {
+  Output& output = outputs_.emplace_back();
+  if (!out.is_given()) return allocate_output(x, width);
 
-  const int index = x_.label().index;
-  const Tensor tensor = operand(index < 0 ? "out" : "outs", out, index);
-  tensor.require_leading_shape_of(x_);
-  if (grad_enabled_ && tensor.requires_grad() && is_leaf_or_views_one(out)) {
-    refuse(operation_, "out is a leaf that requires grad, so it needs torch.no_grad()");
+  const Tensor given = tensor(out);
+  given.require_leading_shape_of(x_);
+  if (is_grad_enabled() && given.requires_grad() && is_leaf_or_views_one(out.object)) {
+    out.refuse_value("is a leaf that requires grad, so it needs torch.no_grad()");
   }
-  given_out_ = nb::borrow(out);
-  if (const std::optional<Matrix> view = tensor.token_rows()) {
-    target_ = given_out_;
+  output.given = nb::borrow(out.object);
+  if (const std::optional<Matrix> view = given.token_rows()) {
+    output.target = output.given;
     return *view;
   }
-  tensor.require_unexpanded();
-  return allocate_output(x, nb::cast<std::int64_t>(out.attr("size")(-1)));
+  given.require_unexpanded();
+  return allocate_output(x, nb::cast<std::int64_t>(output.given.attr("size")(-1)));
 }
 
 Matrix Operands::allocate_output(const ConstMatrix& x, std::int64_t width) {
   // empty_like() has no shape to parse, so it is the quicker one; but it copies x's layout.
   const bool like_x =
-      width == x.columns && x.column_stride == 1 && x.row_stride == width && copies_.empty();
-  target_ = like_x ? torch().empty_like(x_.object())
-                   : x_.object().attr(torch().new_empty)(x_.shape_with_width(width));
-  return {.data = data_of(target_), .rows = x.rows, .columns = width};
+      width == x.columns && x.column_stride == 1 && x.row_stride == width && !has_copies();
+  nb::object& target = outputs_.back().target;
+  target = like_x ? torch().empty_like(x_.object())
+                  : x_.object().attr(torch().new_empty)(x_.shape_with_width(width));
+  return {.data = data_of(target), .rows = x.rows, .columns = width};
 }
 
-nb::object Operands::finish() {
-  if (!given_out_.is_valid()) return target_;
-  if (target_.is(given_out_)) {
-    torch().increment_version(given_out_);
+nb::object Operands::finish(std::size_t output) {
+  const auto& [given, target] = outputs_.at(output);
+  if (!given.is_valid()) return target;
+  if (target.is(given)) {
+    torch().increment_version(given);
   } else {
-    given_out_.attr("detach")().attr("copy_")(target_);
+    given.attr("detach")().attr("copy_")(target);
   }
-  return given_out_;
-}
-
-CUstream_st* current_stream(Device device) {
-  if (device.is_cpu()) return nullptr;
-  return static_cast<CUstream_st*>(to_pointer(torch().current_raw_stream(device.gpu)));
-}
-
-Activation read_activation(std::string_view operation, nb::handle name) {
-  std::string_view text;
-  if (!nb::try_cast(name, text)) refuse_type({operation, "activation"}, name, "a str");
-  try {
-    return parse_activation(text);
-  } catch (const InvalidArgument& error) {
-    refuse(operation, "{}", error.what());
-  }
-}
-
-void refuse_type(const Label& label, nb::handle object, std::string_view expected) {
-  throw nb::type_error(fmt::format("{} is of type {}, but must be {}", to_string(label),
-                                   nb::str(object.type().attr("__name__")).c_str(), expected)
-                           .c_str());
-}
-
-float read_number(const Label& label, nb::handle object) {
-  // A tensor would convert too, by waiting for its device.
-  double value = 0;
-  if (PyBool_Check(object.ptr()) ||
-      PyObject_TypeCheck(object.ptr(),
-                         reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr())) ||
-      !nb::try_cast(object, value)) {
-    refuse_type(label, object, "a number");
-  }
-  return static_cast<float>(value);
-}
-
-nb::tuple read_tensors(const Label& label, nb::handle tensors) {
-  // A type may have __iter__ and still refuse, as a tensor of no dimensions does.
-  const nb::object iterator = nb::steal(PyObject_GetIter(tensors.ptr()));
-  if (!iterator.is_valid()) {
-    if (PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw nb::python_error();
-    PyErr_Clear();
-    refuse_type(label, tensors, "a sequence of tensors");
-  }
-  return nb::tuple(nb::handle(iterator));
+  return given;
 }
 
 }  // namespace tilepipe::python

@@ -2,15 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "cuda/gpu.hpp"
-#include "tilepipe/errors.hpp"
+#include "backend/gpus.hpp"
 
 namespace tilepipe::python {
 namespace {
-
-std::string text_of(nb::handle object) {
-  return nb::str(object).c_str();
-}
 
 bool is_true(nb::handle object, nb::handle attribute) {
   return nb::getattr(object, attribute).ptr() == Py_True;
@@ -20,74 +15,42 @@ std::int64_t integer_at(nb::handle tuple, int index) {
   return nb::cast<std::int64_t>(nb::handle(PyTuple_GetItem(tuple.ptr(), index)));
 }
 
-std::string argument_of(const Label& label) {
-  if (label.index < 0) return std::string(label.argument);
-  return fmt::format("{}[{}]", label.argument, label.index);
-}
-
-[[noreturn]] void refuse_type(const Label& label, std::string_view problem) {
-  throw nb::type_error(fmt::format("{} {}", to_string(label), problem).c_str());
-}
-
-[[noreturn]] void refuse_value(const Label& label, std::string_view problem) {
-  throw InvalidArgument(fmt::format("{} {}", to_string(label), problem));
-}
-
 /// torch may have a GPU where tilepipe has none: it was built apart, and for another CUDA version.
-Device usable_gpu(const Label& label, int ordinal) {
+Device usable_gpu(const Argument& argument, int ordinal) {
   if (gpu::count() == 0) {
-    throw DeviceError(
-        fmt::format("{} is on cuda:{}, but {}", to_string(label), ordinal, gpu::why_unavailable()));
+    throw DeviceError(fmt::format("tilepipe.{}: {} is on cuda:{}, but {}", argument.operation,
+                                  argument.label(), ordinal, gpu::why_unavailable()));
   }
   return Device::cuda(ordinal);
 }
 
-DType read_dtype(const Label& label, nb::handle object) {
-  const nb::object dtype = nb::getattr(object, torch().dtype);
+const Argument& require_tensor(const Argument& argument) {
+  if (!argument.is_instance(torch().tensor_type)) argument.refuse_class("a torch.Tensor");
+  return argument;
+}
+
+DType read_dtype(const Argument& argument) {
+  const nb::object dtype = nb::getattr(argument.object, torch().dtype);
   if (dtype.is(torch().bfloat16)) return DType::kBFloat16;
   if (dtype.is(torch().float16)) return DType::kFloat16;
   const std::string given = text_of(dtype);
-  refuse_type(label, fmt::format("is {}, but must be torch.bfloat16 or torch.float16{}", given,
-                                 given.starts_with("torch.float8")
-                                     ? "; an FP8 weight needs its scales, as in "
-                                       "tilepipe.QuantizedTensor(data, scales, recipe)"
-                                     : ""));
+  argument.refuse_type(fmt::format("is {}, but must be torch.bfloat16 or torch.float16{}", given,
+                                   given.starts_with("torch.float8")
+                                       ? "; an FP8 weight needs its scales, as in "
+                                         "tilepipe.QuantizedTensor(data, scales, recipe)"
+                                       : ""));
 }
 
 }  // namespace
 
-std::string to_string(const Label& label) {
-  return fmt::format("tilepipe.{}: {}", label.operation, argument_of(label));
-}
-
-void* to_pointer(nb::handle address) {
-  void* pointer = PyLong_AsVoidPtr(address.ptr());
-  if (pointer == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
-  return pointer;
-}
-
-void* data_of(nb::handle tensor) {
-  return to_pointer(tensor.attr(torch().data_ptr)());
-}
-
-Tensor::Tensor(const Label& label, nb::handle object) : label_(label), object_(object) {
-  require_tensor();
-  dtype_ = read_dtype(label, object);
+Tensor::Tensor(const Argument& argument) : argument_(require_tensor(argument)) {
+  dtype_ = read_dtype(argument);
   read_view();
 }
 
-Tensor::Tensor(const Label& label, nb::handle object, AnyDType /*unused*/)
-    : label_(label), object_(object) {
-  require_tensor();
+Tensor::Tensor(const Argument& argument, AnyDType /*unused*/)
+    : argument_(require_tensor(argument)) {
   read_view();
-}
-
-void Tensor::require_tensor() const {
-  if (!PyObject_TypeCheck(object_.ptr(),
-                          reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()))) {
-    refuse_type(label_, fmt::format("is of type {}, but must be a torch.Tensor",
-                                    text_of(object_.type().attr("__name__"))));
-  }
 }
 
 void Tensor::read_view() {
@@ -98,18 +61,18 @@ void Tensor::read_view() {
   // The imaginary part of a conjugate is negated by a flag alone. It has no dense rows, which
   // spares most calls the question.
   const bool has_dense_rows = rank_ > 0 && size(rank_ - 1) > 1 && stride(rank_ - 1) == 1;
-  if (!has_dense_rows && object_.attr(torch().is_neg)().ptr() == Py_True) {
-    refuse_value(label_, "is a negated view, but must hold its values; pass its resolve_neg()");
+  if (!has_dense_rows && object().attr(torch().is_neg)().ptr() == Py_True) {
+    argument_.refuse_value("is a negated view, but must hold its values; pass its resolve_neg()");
   }
 }
 
 /// False for all that is not plainly usable, which the slow way then takes or refuses.
 bool Tensor::read_quickly() {
   const bool is_plain =
-      object_.type().is(torch().tensor_type) || object_.type().is(torch().parameter_type);
+      object().type().is(torch().tensor_type) || object().type().is(torch().parameter_type);
   if (!is_plain || torch().describe == nullptr) return false;
   nb::dlpack::dltensor found;
-  if (torch().describe(object_.ptr(), &found) != 0) {
+  if (torch().describe(object().ptr(), &found) != 0) {
     PyErr_Clear();
     return false;
   }
@@ -118,7 +81,7 @@ bool Tensor::read_quickly() {
       found.ndim == 0 || found.strides == nullptr) {
     return false;
   }
-  if (is_cuda) device_ = usable_gpu(label_, found.device.device_id);
+  if (is_cuda) device_ = usable_gpu(argument_, found.device.device_id);
   data_ = static_cast<char*>(found.data) + found.byte_offset;
   rank_ = found.ndim;
   size_values_ = found.shape;
@@ -133,38 +96,37 @@ nb::list Tensor::shape_list() const {
 }
 
 void Tensor::read_device() {
-  if (is_true(object_, torch().is_cuda)) {
-    device_ = usable_gpu(label_, nb::cast<int>(object_.attr(torch().get_device)()));
-  } else if (!is_true(object_, torch().is_cpu)) {
-    refuse_value(label_, fmt::format("is on {}, but must be on the CPU or a CUDA device",
-                                     text_of(object_.attr("device"))));
+  if (is_true(object(), torch().is_cuda)) {
+    device_ = usable_gpu(argument_, nb::cast<int>(object().attr(torch().get_device)()));
+  } else if (!is_true(object(), torch().is_cpu)) {
+    argument_.refuse_value(fmt::format("is on {}, but must be on the CPU or a CUDA device",
+                                       text_of(object().attr("device"))));
   }
 }
 
 void Tensor::read_storage() {
   try {
-    shape_ = nb::getattr(object_, torch().shape);
-    strides_ = object_.attr(torch().stride)();
-    data_ = data_of(object_);
+    shape_ = nb::getattr(object(), torch().shape);
+    strides_ = object().attr(torch().stride)();
+    data_ = data_of(object());
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_RuntimeError)) throw;
-    const std::string layout = text_of(object_.attr("layout"));
-    refuse_type(label_,
-                fmt::format("{}, but must be a dense tensor with storage",
-                            layout == "torch.strided"
-                                ? "is nested, uninitialised or inside a torch.func transform"
-                                : "has the layout " + layout));
+    const std::string layout = text_of(object().attr("layout"));
+    argument_.refuse_type(fmt::format(
+        "{}, but must be a dense tensor with storage",
+        layout == "torch.strided" ? "is nested, uninitialised or inside a torch.func transform"
+                                  : "has the layout " + layout));
   }
   rank_ = static_cast<int>(PyTuple_Size(shape_.ptr()));
   // Wrappers such as DTensor report a null pointer.
-  if (data_ == nullptr && nb::cast<std::int64_t>(object_.attr("numel")()) != 0) {
-    refuse_type(label_, fmt::format("is a {} with no storage, but must be a dense tensor",
-                                    text_of(object_.type().attr("__name__"))));
+  if (data_ == nullptr && nb::cast<std::int64_t>(object().attr("numel")()) != 0) {
+    argument_.refuse_type(fmt::format("is a {} with no storage, but must be a dense tensor",
+                                      text_of(object().type().attr("__name__"))));
   }
 }
 
 bool Tensor::requires_grad() const {
-  return is_true(object_, torch().requires_grad);
+  return is_true(object(), torch().requires_grad);
 }
 
 std::int64_t Tensor::size(int dimension) const {
@@ -175,37 +137,35 @@ std::int64_t Tensor::stride(int dimension) const {
 }
 
 void Tensor::refuse_shape(std::string_view rule) const {
-  refuse_value(label_, fmt::format("has the shape {}, but {}", text_of(shape_list()), rule));
+  argument_.refuse_value(fmt::format("has the shape {}, but {}", text_of(shape_list()), rule));
 }
 
 void Tensor::require_like(const Tensor& other) const {
   if (dtype_ != other.dtype_) {
-    refuse_type(label_, fmt::format("is {} and {} is {}, but all tensors must have one dtype",
-                                    text_of(object_.attr("dtype")), argument_of(other.label_),
-                                    text_of(other.object_.attr("dtype"))));
+    argument_.refuse_type(fmt::format("is {} and {} is {}, but all tensors must have one dtype",
+                                      text_of(torch_dtype()), other.argument_.label(),
+                                      text_of(other.torch_dtype())));
   }
   require_device_of(other);
 }
 
 void Tensor::require_device_of(const Tensor& other) const {
   if (device_ != other.device_) {
-    refuse_value(label_, fmt::format("is on {} and {} is on {}, but all must be on one device",
-                                     text_of(object_.attr("device")), argument_of(other.label_),
-                                     text_of(other.object_.attr("device"))));
+    argument_.refuse_value(fmt::format("is on {} and {} is on {}, but all must be on one device",
+                                       text_of(object().attr("device")), other.argument_.label(),
+                                       text_of(other.object().attr("device"))));
   }
 }
 
 void Tensor::require_for_block(DType dtype, Device device) const {
   if (dtype_ != dtype) {
-    refuse_type(label_, fmt::format("is {}, but must be {}, like the block's weights",
-                                    text_of(object_.attr("dtype")),
-                                    text_of(dtype == DType::kBFloat16 ? torch().bfloat16
-                                                                      : torch().float16)));
+    argument_.refuse_type(fmt::format("is {}, but must be {}, like the block's weights",
+                                      text_of(torch_dtype()), text_of(torch().dtype_of(dtype))));
   }
   if (device_ != device) {
-    refuse_value(label_, fmt::format("is on {}, but must be on {}, the block's device",
-                                     text_of(object_.attr("device")),
-                                     device.is_cpu() ? "cpu" : fmt::format("cuda:{}", device.gpu)));
+    argument_.refuse_value(fmt::format(
+        "is on {}, but must be on {}, the block's device", text_of(object().attr("device")),
+        device.is_cpu() ? "cpu" : fmt::format("cuda:{}", device.gpu)));
   }
 }
 
@@ -216,25 +176,31 @@ void Tensor::require_leading_shape_of(const Tensor& x) const {
   }
   if (!equal) {
     refuse_shape(fmt::format("all dimensions but the last must equal those of {}, which is {}",
-                             argument_of(x.label_), text_of(x.shape_list())));
+                             x.argument_.label(), text_of(x.shape_list())));
   }
 }
 
 void Tensor::require_unexpanded() const {
   for (int dimension = 0; dimension < rank_; ++dimension) {
     if (size(dimension) > 1 && stride(dimension) == 0) {
-      refuse_value(label_, fmt::format("has the strides {}, but its elements must not overlap",
-                                       text_of(nb::list(object_.attr("stride")()))));
+      argument_.refuse_value(fmt::format("has the strides {}, but its elements must not overlap",
+                                         text_of(nb::list(object().attr("stride")()))));
     }
   }
 }
 
-ConstMatrices Tensor::matrices() const {
+Matrices Tensor::matrices() const {
   if (rank_ != 3) refuse_shape("experts' weights must have three dimensions, [experts, out, in]");
   return {data_, size(0), size(1), size(2), stride(0), stride(1), stride(2)};
 }
 
-ConstMatrix Tensor::matrix(std::string_view rule) const {
+Matrices Tensor::stack() const {
+  if (rank_ == 3) return matrices();
+  const Matrix one = matrix();
+  return {one.data, 1, one.rows, one.columns, 0, one.row_stride, one.column_stride};
+}
+
+Matrix Tensor::matrix(std::string_view rule) const {
   if (rank_ != 2) refuse_shape(rule);
   return {data_, size(0), size(1), stride(0), stride(1)};
 }

@@ -3,38 +3,28 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <string_view>
 
-#include "tilepipe/experts.hpp"
-#include "torch.hpp"
+#include "arguments.hpp"
+#include "tilepipe/quantize.hpp"
 
 namespace tilepipe::python {
-
-/// Names an argument in messages: {"mlp", "up"}, or {"chain", "weights", 2}.
-struct Label {
-  std::string_view operation;
-  std::string_view argument;
-  int index = -1;
-};
-
-/// "tilepipe.mlp: up" or "tilepipe.chain: weights[2]".
-std::string to_string(const Label& label);
 
 /// One argument's metadata. The caller keeps the tensor itself alive.
 class Tensor {
  public:
-  /// Throws TypeError unless `object` is a dense BF16 or FP16 tensor, and ValueError unless it
+  /// Throws TypeError unless it is a dense BF16 or FP16 tensor, and ValueError unless it
   /// lies on the CPU or a GPU.
-  Tensor(const Label& label, nb::handle object);
+  explicit Tensor(const Argument& argument);
   /// The same for a tensor of any dtype, which the caller checks. dtype() means nothing then.
   struct AnyDType {};
-  Tensor(const Label& label, nb::handle object, AnyDType /*unused*/);
+  Tensor(const Argument& argument, AnyDType /*unused*/);
 
-  [[nodiscard]] const Label& label() const { return label_; }
+  [[nodiscard]] const Argument& argument() const { return argument_; }
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] nb::handle object() const { return object_; }
+  [[nodiscard]] nb::handle object() const { return argument_.object; }
   [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] nb::object torch_dtype() const { return nb::getattr(object(), torch().dtype); }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] bool requires_grad() const;
 
@@ -48,9 +38,11 @@ class Tensor {
   /// Throws if a dimension repeats one element, as expand() makes it.
   void require_unexpanded() const;
 
-  /// These three throw for any other rank.
-  [[nodiscard]] ConstMatrices matrices() const;
-  [[nodiscard]] ConstMatrix matrix(
+  /// These throw for any other rank.
+  [[nodiscard]] Matrices matrices() const;
+  /// It also takes a matrix, as a stack of one.
+  [[nodiscard]] Matrices stack() const;
+  [[nodiscard]] Matrix matrix(
       std::string_view rule = "a weight must have two dimensions, [out, in]") const;
   [[nodiscard]] ConstVector vector() const;
   /// [..., width] as [tokens, width], or nothing if no single stride steps from token to token.
@@ -62,7 +54,6 @@ class Tensor {
  private:
   [[nodiscard]] std::int64_t size(int dimension) const;
   [[nodiscard]] std::int64_t stride(int dimension) const;
-  void require_tensor() const;
   void read_view();
   [[nodiscard]] bool read_quickly();
   void read_device();
@@ -70,8 +61,7 @@ class Tensor {
   void read_storage();
   [[noreturn]] void refuse_shape(std::string_view rule) const;
 
-  Label label_;
-  nb::handle object_;
+  Argument argument_;
   /// From Python's attributes, or else null, and the two pointers serve.
   nb::object shape_;
   nb::object strides_;
@@ -82,10 +72,5 @@ class Tensor {
   DType dtype_ = DType::kBFloat16;
   Device device_;
 };
-
-/// A Python int as a pointer.
-void* to_pointer(nb::handle address);
-/// tensor.data_ptr()
-void* data_of(nb::handle tensor);
 
 }  // namespace tilepipe::python

@@ -3,66 +3,64 @@
 #include <fmt/format.h>
 #include <nanobind/stl/string_view.h>
 
-#include "operands.hpp"
-#include "tilepipe/errors.hpp"
-#include "tilepipe/quantize.hpp"
+#include "core/formats.hpp"
 
 namespace tilepipe::python {
 namespace {
 
-bool is_instance(nb::handle object, nb::handle type) {
-  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
-}
-
 /// The package defines it after it has imported this module.
 nb::handle quantized_type() {
-  static PyObject* type = nullptr;  // Guarded by the GIL, which an import may release.
-  if (type == nullptr) {
-    nb::object found = nb::module_::import_("tilepipe._quantized_tensor").attr("QuantizedTensor");
-    type = found.release().ptr();
-  }
+  static nb::handle type;  // Guarded by the GIL, which an import may release.
+  if (!type.is_valid()) type = Torch::find("QuantizedTensor", "tilepipe._quantized_tensor");
   return type;
 }
 
-/// A matrix as a stack of one.
-ConstMatrices stack_of(const Tensor& tensor) {
-  if (tensor.rank() == 3) return tensor.matrices();
-  const ConstMatrix one = tensor.matrix();
-  return {one.data, 1, one.rows, one.columns, 0, one.row_stride, one.column_stride};
-}
-
-Weight read_quantized_weight(const Label& label, nb::handle object) {
-  const Tensor data(label, nb::getattr(object, torch().quantized_data), Tensor::AnyDType{});
-  const Tensor scales(label, nb::getattr(object, torch().quantized_scales), Tensor::AnyDType{});
+Weight read_quantized_weight(const Argument& argument) {
+  const nb::handle object = argument.object;
+  const Tensor data(argument.with(nb::getattr(object, torch().quantized_data)), Tensor::AnyDType{});
   const Recipe recipe =
       parse_recipe(nb::cast<std::string_view>(nb::getattr(object, torch().quantized_recipe)));
-  const nb::object format = nb::getattr(data.object(), torch().dtype);
-  const ConstMatrices bytes = stack_of(data);
-  const ConstMatrices given = stack_of(scales);
+  const nb::handle scale_dtype = scale_dtype_of(recipe);
+  // Narrow scales are widened for each call, so that they are as new as the data.
+  const nb::object own = nb::getattr(object, torch().quantized_scales);
+  const bool is_wide = nb::getattr(own, torch().dtype).is(scale_dtype);
+  const nb::object widened = is_wide ? nb::object() : object.attr("_wide_scales")();
+  const Tensor scales(argument.with(is_wide ? own : widened), Tensor::AnyDType{});
+  const nb::object format = data.torch_dtype();
+  const Matrices bytes = data.stack();
+  const Matrices given = scales.stack();
 
   // The library takes no sizes with the scales, and both tensors can be changed in place.
   const ScaleGrid grid = scale_grid(recipe, bytes.rows, bytes.columns);
-  const nb::handle scale_dtype = recipe == Recipe::kMxfp8 ? torch().uint8 : torch().float32;
-  if (given.count != bytes.count || given.rows != grid.rows || given.columns != grid.columns ||
-      scales.device() != data.device() ||
-      !nb::getattr(scales.object(), torch().dtype).is(scale_dtype) ||
+  const bool fits =
+      given.count == bytes.count && given.rows == grid.rows && given.columns == grid.columns;
+  if (!fits || scales.device() != data.device() ||
+      (!is_wide && !scales.torch_dtype().is(scale_dtype)) ||
       (!format.is(torch().e4m3) && !format.is(torch().e5m2))) {
-    throw InvalidArgument(fmt::format(
-        "{} has data or scales whose shape, dtype or device was changed, but {} needs FP8 data and "
-        "{} x {} scales of {} for each matrix, on one device",
-        to_string(label), name(recipe), grid.rows, grid.columns, nb::str(scale_dtype).c_str()));
+    const std::string shapes =
+        fmt::format("; scales is [{}, {}, {}], but must be [{}, {}, {}]", given.count, given.rows,
+                    given.columns, bytes.count, grid.rows, grid.columns);
+    argument.refuse_value(fmt::format(
+        "has data or scales whose shape, dtype or device was changed, but {} needs FP8 data and "
+        "{} x {} scales of {} for each matrix, on one device{}",
+        name(recipe), grid.rows, grid.columns, text_of(scale_dtype), fits ? "" : shapes));
   }
   return {data,
-          ConstScales{recipe, format.is(torch().e4m3) ? Fp8Format::kE4M3 : Fp8Format::kE5M2,
-                      given.data, given.row_stride, given.column_stride, given.matrix_stride}};
+          Scales{recipe, format.is(torch().e4m3) ? Fp8Format::kE4M3 : Fp8Format::kE5M2, given.data,
+                 given.row_stride, given.column_stride, given.matrix_stride},
+          widened};
 }
 
 }  // namespace
 
-Weight read_weight(const Label& label, nb::handle object) {
-  if (is_instance(object, torch().tensor_type)) return {Tensor(label, object)};
-  if (is_instance(object, quantized_type())) return read_quantized_weight(label, object);
-  refuse_type(label, object, "a torch.Tensor or a tilepipe.QuantizedTensor");
+Weight read_weight(const Argument& argument) {
+  if (argument.is_instance(torch().tensor_type)) return {Tensor(argument)};
+  if (argument.is_instance(quantized_type())) return read_quantized_weight(argument);
+  argument.refuse_class("a torch.Tensor or a tilepipe.QuantizedTensor");
+}
+
+nb::handle scale_dtype_of(Recipe recipe) {
+  return traits(recipe).scale_bytes() == 1 ? torch().uint8 : torch().float32;
 }
 
 }  // namespace tilepipe::python

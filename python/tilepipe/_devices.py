@@ -60,3 +60,10 @@ def ordinal(operation: str, argument: str, device: object) -> int:
 
 def torch_device(gpu: int) -> torch.device:
     return torch.device("cpu") if gpu == CPU else torch.device("cuda", gpu)
+
+
+def release_cached_memory() -> None:
+    """Building and tuning take memory from the driver, as do their kernels and graphs."""
+    has_cache = torch.cuda.is_initialized()  # type: ignore[no-untyped-call, unused-ignore]
+    if has_cache and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.empty_cache()

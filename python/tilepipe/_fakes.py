@@ -6,43 +6,50 @@ No check compares the token count with a constant, so one graph serves every cou
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from tilepipe._recipes import FORMATS, require_name
+from tilepipe import _core
+from tilepipe._arguments import require_name
+from tilepipe._quantized_tensor import QuantizedTensor
+from tilepipe._recipes import FORMATS
+from tilepipe._schema import Values
+from tilepipe._torch_private import check_value
 
-_ACTIVATIONS = ("identity", "relu", "relu2", "gelu", "gelu_tanh", "silu")
 _DTYPES = (torch.bfloat16, torch.float16)
-_MAX_LAYERS = 8
 
 
-class _Operands:
+class Operands:
     """Checks one call's tensors against its `x`."""
 
-    def __init__(self, operation: str, x: Tensor, activation: str = "identity") -> None:
-        self._label, self._x = f"tilepipe.{operation}:", x
-        require_name(operation, "activation", activation, _ACTIVATIONS)
-        self.require("x", x, [*[None] * (x.dim() - 1), None], _DTYPES)
+    def __init__(self, operation: str, values: Values) -> None:
+        self._label, self.values = f"tilepipe.{operation}:", values
+        if "activation" in values:
+            require_name(operation, "activation", values["activation"], _core.activations)
+        if "x" in values:
+            self.x: Tensor = values["x"]
+            self.require("x", *[None] * (self.x.dim() - 1), None, dtypes=_DTYPES)
 
     def require(
-        self,
-        name: str,
-        tensor: Tensor | None,
-        shape: Sequence[int | None],
-        dtypes: Sequence[torch.dtype] = (),
-    ) -> None:
-        """A size of None stands for any."""
+        self, name: str, *shape: int | None, index: int = -1, dtypes: Sequence[torch.dtype] = ()
+    ) -> Sequence[int]:
+        """Returns the argument's shape, if it was given. A size of None stands for any."""
+        tensor = self.values[name]
+        if index >= 0:
+            name, tensor = f"{name}[{index}]", tensor[index]
         if tensor is None:
-            return
-        dtypes = dtypes or [self._x.dtype]
+            return ()
+        if isinstance(tensor, QuantizedTensor):
+            tensor, dtypes = tensor.data, list(FORMATS.values())
+        dtypes = dtypes or [self.x.dtype]
         if tensor.dtype not in dtypes:
             choices = " or ".join(map(str, dtypes))
             raise TypeError(f"{self._label} {name} is {tensor.dtype}, but must be {choices}")
-        if tensor.device != self._x.device:
+        if tensor.device != self.x.device:
             raise ValueError(
-                f"{self._label} {name} is on {tensor.device} and x is on {self._x.device}, but all "
+                f"{self._label} {name} is on {tensor.device} and x is on {self.x.device}, but all "
                 "must be on one device"
             )
 
@@ -50,127 +57,115 @@ class _Operands:
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             return f"{self._label} {name} is {list(tensor.shape)}, but must be [{wanted}]"
 
-        torch._check_value(tensor.dim() == len(shape), message)  # type: ignore[no-untyped-call, unused-ignore]
+        check_value(tensor.dim() == len(shape), message)
         for size, wanted in zip(tensor.shape, shape, strict=True):
             if wanted is not None:
-                torch._check_value(size == wanted, message)  # type: ignore[no-untyped-call, unused-ignore]
+                check_value(size == wanted, message)
+        return tuple(tensor.shape)
 
-    def weight(
-        self, name: str, tensor: Tensor | None, scales: Tensor | None, shape: Sequence[int | None]
-    ) -> None:
-        self.require(name, tensor, shape, () if scales is None else list(FORMATS.values()))
+    def refuse(self, problem: str) -> NoReturn:
+        raise ValueError(f"{self._label} {problem}")
 
-    def result(self, width: int, **of_its_shape: Tensor | None) -> Tensor:
-        shape = [*self._x.shape[:-1], width]
-        for name, tensor in of_its_shape.items():
-            self.require(name, tensor, shape)
-        return self._x.new_empty(shape)
-
-
-def mlp(
-    x: Tensor,
-    up: Tensor,
-    down: Tensor,
-    gate: Tensor | None,
-    up_bias: Tensor | None,
-    gate_bias: Tensor | None,
-    down_bias: Tensor | None,
-    residual: Tensor | None,
-    norm_weight: Tensor | None,
-    up_scales: Tensor | None,
-    down_scales: Tensor | None,
-    gate_scales: Tensor | None,
-    _recipes: list[str],
-    activation: str,
-    _norm_eps: float,
-    out: Tensor | None = None,
-    **_options: Any,
-) -> Tensor:
-    operands = _Operands("mlp", x, activation)
-    operands.weight("up", up, up_scales, [None, x.size(-1)])
-    operands.weight("down", down, down_scales, [None, up.size(0)])
-    operands.weight("gate", gate, gate_scales, up.shape)
-    if gate is None and gate_bias is not None:
-        raise ValueError("tilepipe.mlp: gate_bias was given, but needs a gate")
-    operands.require("up_bias", up_bias, up.shape[:1])
-    operands.require("gate_bias", gate_bias, up.shape[:1])
-    operands.require("down_bias", down_bias, down.shape[:1])
-    operands.require("norm_weight", norm_weight, x.shape[-1:])
-    return operands.result(down.size(0), residual=residual, out=out)
+    def result(self, width: int, *of_its_shape: str) -> Tensor:
+        shape = [*self.x.shape[:-1], width]
+        for name in of_its_shape:
+            self.require(name, *shape)
+        return self.x.new_empty(shape)
 
 
-def chain(
-    x: Tensor,
-    weights: list[Tensor],
-    scales: list[Tensor | None],
-    _recipes: list[str],
-    activation: str,
-    out: Tensor | None = None,
-    **_options: Any,
-) -> Tensor:
-    operands = _Operands("chain", x, activation)
-    if not 1 <= len(weights) <= _MAX_LAYERS:
-        raise ValueError(
-            f"tilepipe.chain: got {len(weights)} weights, but takes 1 to {_MAX_LAYERS}"
-        )
-    width = x.size(-1)
-    for index, weight in enumerate(weights):
-        operands.weight(f"weights[{index}]", weight, scales[index], [None, width])
-        width = weight.size(0)
-    return operands.result(width, out=out)
+def _block(call: Operands, hidden: int, outputs: int | None = None) -> int:
+    """Returns the count of its outputs."""
+    values = call.values
+    intermediate, _ = call.require("up", None, hidden)
+    outputs, _ = call.require("down", outputs, intermediate)
+    if not call.require("gate", intermediate, hidden):
+        if values["gate_bias"] is not None:
+            call.refuse("gate_bias was given, but needs a gate")
+        if (values["limit"], values["alpha"], values["up_offset"]) != (None, 1, 0):
+            call.refuse("limit, alpha or up_offset was given, but needs a gate")
+    call.require("up_bias", intermediate)
+    call.require("gate_bias", intermediate)
+    call.require("down_bias", outputs)
+    return outputs
 
 
-def moe(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    gate_up_scales: Tensor | None,
-    down_scales: Tensor | None,
-    _recipes: list[str],
-    activation: str,
-    gated: bool,
-    _interleaved: bool,
-    _limit: float | None,
-    _alpha: float,
-    _up_offset: float,
-    out: Tensor | None = None,
-    **_options: Any,
-) -> Tensor:
-    operands = _Operands("moe", x, activation)
-    operands.weight("down", down, down_scales, [None, None, None])
-    rows = down.size(2) * (2 if gated else 1)
-    operands.weight("gate_up", gate_up, gate_up_scales, [down.size(0), rows, x.size(-1)])
-    operands.require("gate_up_bias", gate_up_bias, gate_up.shape[:2])
-    operands.require("down_bias", down_bias, down.shape[:2])
-    for name, choices, dtypes in [
-        ("expert_ids", expert_ids, [torch.int32, torch.int64]),
-        ("expert_weights", expert_weights, [x.dtype, torch.float32]),
+def mlp(call: Operands) -> Tensor:
+    outputs = _block(call, call.x.size(-1))
+    call.require("norm_weight", call.x.size(-1))
+    return call.result(outputs, "residual", "out")
+
+
+def layer(call: Operands) -> list[Tensor]:
+    hidden = (call.require("out_proj", None, call.x.size(-1)) or call.x.shape[-1:])[0]
+    call.require("out_proj_bias", hidden)
+    for norm in ("out_norm", "norm", "block_norm", "next_norm"):
+        call.require(norm, hidden)
+    if call.values["up"] is not None:
+        _block(call, hidden, hidden)
+    results = [call.result(hidden, "residual")]
+    for index in range(len(call.values["next_proj"])):
+        width, _ = call.require("next_proj", None, hidden, index=index)
+        call.require("next_proj_bias", width, index=index)
+        results.append(call.result(width))
+    if len(results) == 1 and call.values["next_norm"] is not None:
+        results.append(call.result(hidden))
+    return results
+
+
+def expert_layer(call: Operands) -> list[Tensor]:
+    results = layer(call)
+    hidden = results[0].size(-1)
+    experts = _experts(call, "experts_", hidden, hidden)[0]
+    mapped = call.require("expert_map", None, dtypes=[torch.int32])
+    choices, _ = call.require("router", mapped[0] if mapped else experts, hidden)
+    call.require("router_bias", choices)
+    call.require("choice_bias", choices, dtypes=[call.x.dtype, torch.float32])
+    call.require("shared_gate", 1, hidden)
+    call.require("shared_gate_bias", 1)
+    return results
+
+
+def chain(call: Operands) -> Tensor:
+    count, width = len(call.values["weights"]), call.x.size(-1)
+    if not 1 <= count <= _core.max_layers:
+        call.refuse(f"got {count} weights, but takes 1 to {_core.max_layers}")
+    for index in range(count):
+        width, _ = call.require("weights", None, width, index=index)
+    return call.result(width, "out")
+
+
+def _experts(call: Operands, prefix: str, hidden: int, outputs: int | None) -> tuple[int, int]:
+    """Returns the count of the experts, and of their outputs."""
+    experts, outputs, intermediate = call.require(f"{prefix}down", None, outputs, None)
+    rows = intermediate * (2 if call.values["gated"] else 1)
+    call.require("gate_up", experts, rows, hidden)
+    call.require("gate_up_bias", experts, rows)
+    call.require(f"{prefix}down_bias", experts, outputs)
+    return experts, outputs
+
+
+def moe(call: Operands) -> Tensor:
+    x, ids = call.x, call.values["expert_ids"]
+    _, outputs = _experts(call, "", x.size(-1), None)
+    call.require("expert_map", None, dtypes=[torch.int32])
+    for name, dtypes in [
+        ("expert_ids", [torch.int32, torch.int64]),
+        ("expert_weights", [x.dtype, torch.float32]),
     ]:
-        tokens = [math.prod(x.shape[:-1])] if choices.dim() == 2 else x.shape[:-1]
-        top_k = expert_ids.size(-1) if expert_ids.dim() > 0 else None
-        operands.require(name, choices, [*tokens, top_k], dtypes)
-    return operands.result(down.size(1), out=out)
+        tokens = [math.prod(x.shape[:-1])] if call.values[name].dim() == 2 else x.shape[:-1]
+        call.require(name, *tokens, ids.size(-1) if ids.dim() > 0 else None, dtypes=dtypes)
+    return call.result(outputs, "out")
 
 
-def grouped_gemm(
-    inputs: list[Tensor],
-    weights: list[Tensor],
-    scales: list[Tensor | None],
-    _recipes: list[str],
-    **_options: Any,
-) -> list[Tensor]:
+def grouped_gemm(call: Operands) -> list[Tensor]:
+    inputs, weights = call.values["inputs"], call.values["weights"]
     if len(inputs) != len(weights):
         raise ValueError(
             f"tilepipe.grouped_gemm: got {len(inputs)} inputs and {len(weights)} weights, but "
             "takes as many of each"
         )
-    results = []
-    for index, (x, weight) in enumerate(zip(inputs, weights, strict=True)):
-        operands = _Operands("grouped_gemm", x)
-        operands.weight(f"weights[{index}]", weight, scales[index], [None, x.size(-1)])
-        results.append(operands.result(weight.size(0)))
-    return results
+    groups = [Operands("grouped_gemm", {"x": x, "weights": weights}) for x in inputs]
+    return [
+        group.result(group.require("weights", None, group.x.size(-1), index=index)[0])
+        for index, group in enumerate(groups)
+    ]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilepipe import _core
 from tilepipe._devices import CPU, torch_device
+from tilepipe._torch_private import timeout_of
 
 
 class Membership:
@@ -31,7 +32,8 @@ class Membership:
             self.carrier = torch.device("cuda") if gpu == CPU else self.device
 
     def lowered(self) -> _core.Group:
-        return _core.Group(self.rank, self.size, self._gpu, self._gather_bytes)
+        timeout_s = timeout_of(self._group, self.carrier).total_seconds()
+        return _core.Group(self.rank, self.size, self._gpu, self._gather_bytes, timeout_s)
 
     def gather_parts(self, mine: Tensor, dim: int, sizes: list[int]) -> list[Tensor]:
         """Every rank's tensor. They differ only in their `sizes` along `dim`."""

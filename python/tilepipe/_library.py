@@ -1,117 +1,199 @@
-"""The operators under torch.ops.tilepipe, through which PyTorch's tracers see a call.
-
-Exported programs hold these schemas, so an argument may only be added, last and with a default.
-A quantised weight travels as its FP8 data, its scales and its recipe. Any other weight has None
-for scales and "" for a recipe.
-"""
+"""Runs an operation: directly, or as the operator under torch.ops.tilepipe that tracers see."""
 
 import functools
-from collections.abc import Callable, Sequence
-from numbers import Real
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilepipe import _autograd, _core, _fakes, _mlp_gradient
-from tilepipe._arguments import refuse_type
-from tilepipe._options import Options, lower_options, operator_keywords
-from tilepipe._registry import define, join_weight, needs_gradient
+from tilepipe import _autocast, _autograd, _core, _fakes
+from tilepipe._options import FIELDS, Options, checked
+from tilepipe._registry import define, needs_gradient
+from tilepipe._schema import Argument, Schema, Values, declare
+from tilepipe._torch_private import is_any_autocast_enabled, is_traced
 
-_MLP_ARGUMENTS = (
-    "Tensor x, Tensor up, Tensor down, Tensor? gate, Tensor? up_bias, Tensor? gate_bias, "
-    "Tensor? down_bias, Tensor? residual, Tensor? norm_weight, Tensor? up_scales, "
-    "Tensor? down_scales, Tensor? gate_scales, str[] recipes, str activation, float norm_eps"
-)
-_CHAIN_ARGUMENTS = "Tensor x, Tensor[] weights, Tensor?[] scales, str[] recipes, str activation"
-_MOE_ARGUMENTS = (
-    "Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor expert_weights, "
-    "Tensor? gate_up_bias, Tensor? down_bias, Tensor? gate_up_scales, Tensor? down_scales, "
-    "str[] recipes, str activation, bool gated, bool interleaved, float? limit, float alpha, "
-    "float up_offset"
-)
-_GROUPED_ARGUMENTS = "Tensor[] inputs, Tensor[] weights, Tensor?[] scales, str[] recipes"
-# The fields of Options. Inductor fails on an argument named `kernel`.
-_OPTIONS = (
-    'str scheduler="auto", str gpu_kernel="auto", bool pipelined=True, int? max_sms=None, '
-    "float timeout_s=10.0"
-)
-# What a schema's type takes. The items of a list are checked one by one.
-_TYPES: dict[str, tuple[Any, str]] = {
-    "Tensor": (Tensor, "a torch.Tensor"),
-    "Optional[Tensor]": (Tensor | None, "a torch.Tensor"),
-    "str": (str, "a str"),
-    "bool": (bool, "a bool"),
-    "float": (Real, "a number"),
-    "Optional[float]": (Real | None, "a number"),
-}
+Result = TypeVar("Result")
 
 
-def call(
-    operation: str, arguments: Sequence[Any], out: Tensor | None, options: Options | None
-) -> Tensor:
-    """Calls the functional operator, or with `out`, the one that writes to it."""
-    keywords = _keywords(operation, options)
-    _require_types(operation, arguments)
-    if not (out is None or isinstance(out, Tensor)):
-        refuse_type(operation, "out", out, "a torch.Tensor")
-    _autograd.refuse_tangents(operation, arguments)
-    functional: Callable[..., Tensor] = getattr(torch.ops.tilepipe, operation)
-    if out is None:
-        return functional(*arguments, **keywords)
-    if not needs_gradient([*arguments, out]):
-        getattr(torch.ops.tilepipe, f"{operation}_out")(*arguments, out, **keywords)
-        return out
-    # `out` may be x, whose values the backward pass needs.
-    x, *rest = arguments
-    return _copy_result(operation, "out", functional(x.clone(), *rest, **keywords), out)
+def _keyword_of(field: str) -> str:
+    """Inductor fails on an argument named `kernel`."""
+    return "gpu_kernel" if field == "kernel" else field
 
 
-def call_grouped(
-    arguments: Sequence[Any], outs: list[Tensor] | None, options: Options | None
-) -> list[Tensor]:
-    keywords = _keywords("grouped_gemm", options)
-    _require_types("grouped_gemm", arguments)
-    if outs is not None and len(outs) != len(arguments[0]):
-        raise ValueError(
-            f"tilepipe.grouped_gemm: got {len(arguments[0])} inputs and {len(outs)} outputs, but "
-            "takes as many of each"
-        )
-    for index, out in enumerate(outs or []):
-        if not isinstance(out, Tensor):
-            refuse_type("grouped_gemm", f"outs[{index}]", out, "a torch.Tensor")
-    _autograd.refuse_tangents("grouped_gemm", arguments)
-    results: list[Tensor] = torch.ops.tilepipe.grouped_gemm(*arguments, **keywords)
-    if outs is None:
-        return results
-    return [
-        _copy_result("grouped_gemm", f"outs[{index}]", result, out)
-        for index, (result, out) in enumerate(zip(results, outs, strict=True))
-    ]
+_OPTIONS = declare(each._replace(name=_keyword_of(each.name)) for each in FIELDS)
+
+_DEFAULTS = Options()._native
 
 
-def _require_types(operation: str, arguments: Sequence[Any]) -> None:
-    """The dispatcher would raise a RuntimeError, or pass None on as a tensor."""
-    if is_dynamo_compiling():
-        return  # It cannot read a schema, and reports the dispatcher's error itself.
-    for (name, kind, is_list), value in zip(_parameters(operation), arguments, strict=True):
-        accepted, expected = _TYPES[kind]
-        for index, each in enumerate(value if is_list else [value]):
-            if not isinstance(each, accepted):
-                refuse_type(operation, f"{name}[{index}]" if is_list else name, each, expected)
+@functools.lru_cache(maxsize=64)
+def _lowered(gpu_kernel: Any = "auto", **others: Any) -> _core.Options:
+    return Options(kernel=gpu_kernel, **others)._native
 
 
-@functools.cache
-def _parameters(operation: str) -> list[tuple[str, str, bool]]:
-    """Each positional parameter's name, its type or that of its items, and whether it is a list."""
-    return [
-        (each.name, str(each.type.getElementType()), True)
-        if isinstance(each.type, torch.ListType)
-        else (each.name, str(each.type), False)
-        for each in getattr(torch.ops.tilepipe, operation).default._schema.arguments
-        if not each.kwarg_only
-    ]
+class Operation(Generic[Result]):
+    """All that follows from a public function's signature. Making one defines its operators.
+
+    Args:
+        function: It passes all its arguments to `call`. The extension reads them by their names.
+        fake: Checks tensors with no values, and returns one as the result.
+        backward: Without one, the backward pass raises.
+        before_casts: Runs under autocast. It may take out and return a term to add to the result.
+        fp32: The tensors that autocast makes FP32, unless they have its dtype already.
+        name: Of the operator, if not the function's.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Result | None],
+        fake: Callable[[_fakes.Operands], Result],
+        backward: _autograd.Backward | None = None,
+        before_casts: Callable[[Values, torch.dtype], Tensor | None] | None = None,
+        fp32: tuple[str, ...] = (),
+        name: str | None = None,
+    ) -> None:
+        self.schema = schema = Schema(function, name)
+        self._name, self._before_casts, self._fp32 = schema.name, before_casts, fp32
+        self._cast = tuple(name for name in schema.inputs if name not in fp32)
+        self._signature = _core.Signature(schema.name, schema.names)
+        self._options_place = schema.names.index("options")
+        self._out, self._returns_list = schema.out.name, schema.out.is_list
+        self._takes_list = schema.first[0].is_list
+        self._with_history = _autograd.define_backward(schema, backward) if backward else None
+        no_backward = _autograd.without_gradient(_autograd.no_backward_message(schema.name))
+
+        def refuse(*_arguments: Any) -> NoReturn:
+            raise RuntimeError(
+                f"torch.ops.tilepipe.{schema.name}_out has no backward pass, but an argument "
+                "requires grad"
+            )
+
+        functional = [*schema.first, *schema.added]
+        self._functional_names = self._define(schema.name, functional, fake, no_backward)
+        if not self._returns_list:
+            with_out = [*schema.first, schema.out, *schema.added]
+            self._out_names = self._define(f"{schema.name}_out", with_out, fake, refuse)
+
+    def lower(self, arguments: tuple[Any, ...]) -> _core.Call:
+        """A validated call that has not run yet."""
+        options = checked(self._name, arguments[self._options_place])._native
+        return _core.Call(self._signature, arguments, options)
+
+    def call(self, *arguments: Any) -> Result:
+        """Takes them in the order of the signature. The plain eager call is kept short."""
+        x = arguments[0]
+        if self._takes_list:
+            x = x[0] if x else None
+        traced = is_traced(x) and x is not None
+        if traced or is_any_autocast_enabled():
+            return self._call_with_casts(x, arguments, traced)  # type: ignore[no-any-return]
+        options = arguments[self._options_place]
+        native = _DEFAULTS if options is None else checked(self._name, options)._native
+        result = _core.run_or_lower(self._signature, arguments, native)
+        return self._run_with_history(result, arguments) if type(result) is _core.Call else result  # type: ignore[no-any-return]
+
+    def _named(self, arguments: tuple[Any, ...]) -> Values:
+        return dict(zip(self.schema.names, arguments))  # noqa: B905, as the keyword takes time.
+
+    def _call_with_casts(self, x: Any, arguments: tuple[Any, ...], traced: bool) -> Any:
+        values, term = self._named(arguments), None
+        if dtype := _autocast.target_dtype(x, values[self._out]):
+            term = self._before_casts(values, dtype) if self._before_casts else None
+            _autocast.cast(values, self._cast, dtype, dtype)
+            if self._fp32:
+                _autocast.cast(values, self._fp32, dtype, torch.float32)
+        if traced:
+            result = self._call_operator(values)
+        else:
+            arguments = tuple(values.values())
+            options = checked(self._name, values["options"])._native
+            result = _core.run_or_lower(self._signature, arguments, options)
+            if type(result) is _core.Call:
+                result = self._run_with_history(result, arguments)
+        return result if term is None else term + result
+
+    def _run_with_history(self, call: _core.Call, arguments: tuple[Any, ...]) -> Any:
+        if self._with_history is None:
+            result = call.run()
+            tied = [
+                _autograd.forbid_backward(self._name, each, call.differentiable(index))
+                for index, each in enumerate(result if self._returns_list else [result])
+            ]
+            return tied if self._returns_list else tied[0]
+        values = self._named(arguments)
+        if values[self._out] is not None:
+            return self._call_operator(values)
+        self.schema.pack(values)
+        return self._with_history(call.run, values)
+
+    def _call_operator(self, values: Values) -> Any:
+        """Calls the functional operator, or with `out`, the one that writes to it."""
+        name, out = self._name, values[self._out]
+        self.schema.pack(values)
+        fields = {} if values["options"] is None else checked(name, values["options"])._keywords()
+        keywords = {_keyword_of(field): value for field, value in fields.items()}
+        if not is_dynamo_compiling():  # It reports the dispatcher's error itself.
+            self.schema.require_types(values)
+        arguments = [values[each] for each in self._functional_names]
+        _autograd.refuse_tangents(name, arguments)
+        functional = getattr(torch.ops.tilepipe, name)
+        if out is None:
+            return functional(*arguments, **keywords)
+        if self._returns_list:
+            if len(out) != len(arguments[0]):
+                raise ValueError(
+                    f"tilepipe.{name}: got {len(arguments[0])} inputs and {len(out)} outputs, but "
+                    "takes as many of each"
+                )
+            results = enumerate(functional(*arguments, **keywords))
+            return [_copy_result(name, f"outs[{i}]", result, out[i]) for i, result in results]
+        if not needs_gradient([*arguments, out]):
+            writer = getattr(torch.ops.tilepipe, f"{name}_out")
+            writer(*[values[each] for each in self._out_names], **keywords)
+            return out
+        # `out` may be x, whose values the backward pass needs.
+        x, *rest = arguments
+        return _copy_result(name, "out", functional(x.clone(), *rest, **keywords), out)
+
+    def _define(
+        self,
+        name: str,
+        arguments: list[Argument],
+        fake: Callable[[_fakes.Operands], Result],
+        without_backward: Callable[..., Any],
+    ) -> tuple[str, ...]:
+        """Returns the names of the operator's positional arguments."""
+        schema = self.schema
+        writes_out = schema.out in arguments
+        # The dispatcher leaves out the last arguments if they have their defaults.
+        known = arguments if writes_out else [*arguments, schema.out]
+        names, defaults = [each.name for each in known], tuple(each.default for each in known)
+        signature, recipes_place = _core.Signature(schema.name, names), names.index("recipes")
+
+        def named(given: tuple[Any, ...]) -> Values:
+            return dict(zip(names, given + defaults[len(given) :], strict=True))
+
+        def run(*given: Any, **options: Any) -> Any:
+            if any(given[recipes_place]):
+                given = tuple(schema.unpack(named(given)).values())
+            call = _core.Call(signature, given + defaults[len(given) :], _lowered(**options))
+            result = call.run()
+            return None if writes_out else result
+
+        def run_fake(*given: Any, **_options: Any) -> Any:
+            result = fake(_fakes.Operands(schema.name, schema.unpack(named(given))))
+            return None if writes_out else result
+
+        def run_with_history(call: Callable[[], Any], *given: Any) -> Any:
+            if writes_out or self._with_history is None:
+                return without_backward(call, *given)
+            return self._with_history(call, named(given))
+
+        returns = "()" if writes_out else "Tensor[]" if self._returns_list else "Tensor"
+        text = f"({declare(arguments)}, *, {_OPTIONS}) -> {returns}"
+        define(name, text, run, run_fake, run_with_history)
+        return tuple(names[: len(arguments)])
 
 
 def _copy_result(operation: str, name: str, result: Tensor, out: Tensor) -> Tensor:
@@ -125,137 +207,3 @@ def _copy_result(operation: str, name: str, result: Tensor, out: Tensor) -> Tens
             f"{result.device}"
         )
     return out.copy_(result)
-
-
-def _keywords(operation: str, options: Options | None) -> dict[str, Any]:
-    fields = operator_keywords(operation, options)
-    return {"gpu_kernel" if name == "kernel" else name: value for name, value in fields.items()}
-
-
-@functools.lru_cache(maxsize=64)
-def _lowered(gpu_kernel: Any = "auto", **others: Any) -> _core.Options:
-    return lower_options("Options", Options(kernel=gpu_kernel, **others))
-
-
-def _joined(*parts: Sequence[Any]) -> list[Any]:
-    return [join_weight(*weight) for weight in zip(*parts, strict=True)]
-
-
-def _run_mlp(
-    x: Tensor,
-    up: Any,
-    down: Any,
-    gate: Any,
-    up_bias: Tensor | None,
-    gate_bias: Tensor | None,
-    down_bias: Tensor | None,
-    residual: Tensor | None,
-    norm_weight: Tensor | None,
-    up_scales: Tensor | None,
-    down_scales: Tensor | None,
-    gate_scales: Tensor | None,
-    recipes: list[str],
-    activation: str,
-    norm_eps: float,
-    out: Tensor | None = None,
-    **options: Any,
-) -> Tensor:
-    if any(recipes):
-        up, down, gate = _joined((up, down, gate), (up_scales, down_scales, gate_scales), recipes)
-    extras = (gate, up_bias, gate_bias, down_bias, residual, norm_weight, norm_eps)
-    return _core.lower_mlp(x, up, down, activation, *extras, out, _lowered(**options)).run()
-
-
-def _run_chain(
-    x: Tensor,
-    weights: list[Tensor],
-    scales: list[Tensor | None],
-    recipes: list[str],
-    activation: str,
-    out: Tensor | None = None,
-    **options: Any,
-) -> Tensor:
-    layers = _joined(weights, scales, recipes)
-    return _core.lower_chain(x, layers, activation, out, _lowered(**options)).run()
-
-
-def _run_moe(
-    x: Tensor,
-    gate_up: Any,
-    down: Any,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    gate_up_scales: Tensor | None,
-    down_scales: Tensor | None,
-    recipes: list[str],
-    activation: str,
-    gated: bool,
-    interleaved: bool,
-    limit: float | None,
-    alpha: float,
-    up_offset: float,
-    out: Tensor | None = None,
-    **options: Any,
-) -> Tensor:
-    if any(recipes):
-        gate_up, down = _joined((gate_up, down), (gate_up_scales, down_scales), recipes)
-    tensors = (x, gate_up, down, expert_ids, expert_weights)
-    gating = (gated, interleaved, limit, alpha, up_offset)
-    arguments = (*tensors, activation, gate_up_bias, down_bias, *gating)
-    return _core.lower_moe(*arguments, out, _lowered(**options)).run()
-
-
-def _run_grouped_gemm(
-    inputs: list[Tensor],
-    weights: list[Tensor],
-    scales: list[Tensor | None],
-    recipes: list[str],
-    **options: Any,
-) -> list[Tensor]:
-    groups = _joined(weights, scales, recipes)
-    return _core.lower_grouped_gemm(inputs, groups, None, _lowered(**options)).run()
-
-
-def _schema(arguments: str, result: str) -> str:
-    return f"({arguments}, *, {_OPTIONS}) -> {result}"
-
-
-def _no_backward(name: str) -> Callable[..., Any]:
-    return _autograd.without_gradient(_autograd.no_backward_message(name))
-
-
-def _define_pair(
-    name: str,
-    arguments: str,
-    run: Callable[..., Tensor],
-    fake: Callable[..., Tensor],
-    run_with_history: Callable[..., Tensor],
-) -> None:
-    def without_result(function: Callable[..., Tensor]) -> Callable[..., None]:
-        def write(*operands: Any, **options: Any) -> None:
-            function(*operands, **options)
-
-        return write
-
-    def refuse(*_arguments: Any) -> NoReturn:
-        raise RuntimeError(
-            f"torch.ops.tilepipe.{name}_out has no backward pass, but an argument requires grad"
-        )
-
-    define(name, _schema(arguments, "Tensor"), run, fake, run_with_history)
-    with_out = _schema(f"{arguments}, Tensor(a!) out", "()")
-    define(f"{name}_out", with_out, without_result(run), without_result(fake), refuse)
-
-
-_define_pair("mlp", _MLP_ARGUMENTS, _run_mlp, _fakes.mlp, _mlp_gradient.run_with_history)
-_define_pair("chain", _CHAIN_ARGUMENTS, _run_chain, _fakes.chain, _no_backward("chain"))
-_define_pair("moe", _MOE_ARGUMENTS, _run_moe, _fakes.moe, _no_backward("moe"))
-define(
-    "grouped_gemm",
-    _schema(_GROUPED_ARGUMENTS, "Tensor[]"),
-    _run_grouped_gemm,
-    _fakes.grouped_gemm,
-    _no_backward("grouped_gemm"),
-)

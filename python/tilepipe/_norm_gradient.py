@@ -1,9 +1,8 @@
 """RMSNorm again, and its gradients, for mlp's backward pass."""
 
-import torch
 from torch import Tensor
 
-_HAS_FUSED_NORM = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
+from tilepipe._torch_private import fused_rms_norm, fused_rms_norm_backward
 
 
 class RecomputedNorm:
@@ -11,14 +10,12 @@ class RecomputedNorm:
 
     def __init__(self, x: Tensor, weight: Tensor, eps: float) -> None:
         self._x, self._weight, self._eps = x, weight.contiguous(), eps
-        self._is_fused = _HAS_FUSED_NORM and x.is_cuda and x.numel() > 0
+        self._is_fused = fused_rms_norm_backward is not None and x.is_cuda and x.numel() > 0
 
     def result(self) -> Tensor:
         x, weight = self._x, self._weight
         if self._is_fused:
-            both: tuple[Tensor, Tensor] = torch.ops.aten._fused_rms_norm(
-                x, weight.shape, weight, self._eps
-            )
+            both: tuple[Tensor, Tensor] = fused_rms_norm(x, weight.shape, weight, self._eps)
             result, self._scale = both
             return result
         wide = x.float()
@@ -29,7 +26,7 @@ class RecomputedNorm:
         """Those of x and of the weight. `result` comes first."""
         x, weight, scale = self._x, self._weight, self._scale
         if self._is_fused:
-            both: tuple[Tensor, Tensor] = torch.ops.aten._fused_rms_norm_backward(
+            both: tuple[Tensor, Tensor] = fused_rms_norm_backward(
                 result_gradient, x, weight.shape, scale, weight, [True, True]
             )
             return both

@@ -3,29 +3,27 @@
 import dataclasses
 import warnings
 from collections.abc import Iterable
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from tilepipe import _core
 from tilepipe._arguments import integer, tensor_list
 from tilepipe._autograd import forbid_backward, refuse_tangents
 from tilepipe._core import Partition
-from tilepipe._devices import CPU, Device, lower_devices, torch_device
+from tilepipe._devices import CPU, Device, lower_devices, release_cached_memory, torch_device
 from tilepipe._group import Membership
 from tilepipe._operations import Activation
-from tilepipe._options import Options, lower_options
+from tilepipe._options import Options, checked
 from tilepipe._quantized_tensor import QuantizedTensor, Weight
-from tilepipe._shards import Weights, join_shards
-from tilepipe._tracing import refuse_recording
+from tilepipe._schema import Values
+from tilepipe._shards import join_shards
+from tilepipe._torch_private import disable_dynamo, refuse_recording
 
 Strategy = Literal["auto", "pipeline", "micro_batch", "tensor", "tensor_pipelined", "hybrid"]
-
-_DTYPE_NAMES = {None: None, torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +43,7 @@ class ParallelBlock:
     _operation: str
     _block: _core.Block
     _description: str
-    _overrides: _core.BuildOverrides | None = None
+    _overrides: object = None
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None
@@ -53,17 +51,21 @@ class ParallelBlock:
         """Returns the block's result for `x`, plus `residual`, by the conventions of `mlp`.
 
         The tensors lie on `self.device`, and `x` has at most `max_tokens` tokens. Calls on one
-        block are ordered. The block must outlive every graph that has captured a call. Under
+        block are ordered, and so are replays of graphs, which keep the block alive. Under
         torch.compile the call is a graph break.
         """
         if is_dynamo_compiling():
             result: Tensor = _call_uncompiled(self, x, residual, out)
             return result
-        refuse_recording(self._operation)
-        refuse_tangents(self._operation, (x, residual))
-        call = self._block.lower(x, residual, out)
-        result = call.run()
-        return forbid_backward(result, call) if call.needs_gradient else result
+        try:
+            refuse_recording(self._operation)
+            refuse_tangents(self._operation, (x, residual))
+            call = _core.BlockCall(self._block, x, residual, out)
+            result = call.run()
+        except BaseException:
+            self._block.note_refusal()
+            raise
+        return forbid_backward(self._operation, result, call.differentiable)
 
     @property
     def device(self) -> torch.device:
@@ -105,9 +107,10 @@ class ParallelBlock:
             "pickled or copied; keep the weights, and build another block from them"
         )
 
-    def _set_up(
+    def _build(
         self,
-        weight: object,
+        weights: Values,
+        activation: str,
         devices: Iterable[Device | Partition] | None,
         group: "dist.ProcessGroup | None",
         strategy: str,
@@ -115,16 +118,19 @@ class ParallelBlock:
         options: Options | None,
         share_with: "ParallelBlock | None",
         dtype: torch.dtype | None,
-    ) -> tuple[_core.Setup, Membership | None]:
+        sharded: bool = False,
+    ) -> None:
         operation = self._operation
         label = f"tilepipe.{operation}:"
         if devices is None and group is None:
             raise TypeError(f"{label} neither devices nor group was given, but it needs one")
+        if not isinstance(sharded, bool):
+            raise TypeError(f"{label} sharded is {sharded!r}, but must be a bool")
         if not isinstance(strategy, str):
             raise TypeError(f"{label} strategy is {strategy!r}, but must be a str")
         if not isinstance(share_with, ParallelBlock | None):
             raise TypeError(f"{label} share_with is {share_with!r}, but must be another block")
-        if not isinstance(dtype, torch.dtype | None) or dtype not in _DTYPE_NAMES:
+        if not any(dtype is each for each in (None, torch.bfloat16, torch.float16)):
             raise TypeError(
                 f"{label} dtype is {dtype!r}, but must be torch.bfloat16 or torch.float16"
             )
@@ -136,6 +142,7 @@ class ParallelBlock:
             self._place = _describe_devices(lowered)
         else:
             if devices is None:
+                weight = next(iter(_layers_of(weights)), None)
                 values = weight.data if isinstance(weight, QuantizedTensor) else weight
                 lowered = [values.get_device() if isinstance(values, Tensor) else CPU]
             if len(lowered) != 1 or isinstance(lowered[0], Partition):
@@ -145,27 +152,31 @@ class ParallelBlock:
                 )
             membership, lowered = Membership(operation, group, lowered[0]), []
             self._place = f"{membership.device} as rank {membership.rank} of {membership.size}"
-        setup = _core.Setup(
-            lowered,
-            membership.lowered() if membership else None,
-            strategy,
-            self._max_tokens,
-            lower_options(operation, options),
-            share_with._block if share_with else None,
-            self._overrides,
-            _DTYPE_NAMES[dtype],
-        )
-        return setup, membership
-
-    def _warn_of_fallback(self, share_with: "ParallelBlock | None") -> None:
+        setup = {
+            "activation": activation,
+            "devices": lowered,
+            "group": membership.lowered() if membership else None,
+            "strategy": strategy,
+            "max_tokens": self._max_tokens,
+            "options": checked(operation, options)._native,
+            "share_with": share_with._block if share_with else None,
+            "overrides": self._overrides,
+            "dtype": dtype,
+        }
+        if sharded:
+            if membership is None:
+                raise ValueError(f"{label} sharded is True, but needs a group")
+            weights = join_shards(membership, weights, dtype)
+        release_cached_memory()
+        signature = _core.Signature(operation, [*weights, *setup])
+        self._block = _core.build_block(signature, (*weights.values(), *setup.values()))
+        self._description = _describe_layers(weights, activation)
         # Of blocks that share one choice, only the first warns.
         if self.fallback_reason and share_with is None:
-            message = f"tilepipe.{self._operation}: {self.fallback_reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warnings.warn(f"{label} {self.fallback_reason}", RuntimeWarning, stacklevel=3)
 
 
-# torch.compiler.disable would import Dynamo at once, which takes seconds.
-_call_uncompiled = _disable_dynamo(ParallelBlock.__call__)
+_call_uncompiled = disable_dynamo(ParallelBlock.__call__)
 
 
 class ParallelMlp(ParallelBlock):
@@ -180,7 +191,7 @@ class ParallelMlp(ParallelBlock):
         devices: One to eight of one kind: GPUs (0, "cuda:1" or a torch.device), `partitions`, or
             "cpu" for threads. With a group, this rank's one device, by default that of `up`.
         group: A torch.distributed group with any backend. Every rank builds its blocks, and calls
-            them, in the same order with the same values.
+            them, in the same order with the same values. All raise if samples of those differ.
         sharded: Each rank passes only its rows of up, gate and their biases, and its columns of
             down. Shards may be uneven, and down_bias stays whole.
         strategy: How the work is spread. "auto" measures the others while it builds.
@@ -213,21 +224,10 @@ class ParallelMlp(ParallelBlock):
         share_with: "ParallelMlp | None" = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if not isinstance(sharded, bool):
-            raise TypeError(f"tilepipe.ParallelMlp: sharded is {sharded!r}, but must be a bool")
-        setup, membership = self._set_up(
-            up, devices, group, strategy, max_tokens, options, share_with, dtype
-        )
-        weights: Weights = {"up": up, "down": down, "gate": gate}
+        weights = {"up": up, "down": down, "gate": gate}
         weights |= {"up_bias": up_bias, "gate_bias": gate_bias, "down_bias": down_bias}
-        if sharded:
-            if membership is None:
-                raise ValueError("tilepipe.ParallelMlp: sharded is True, but needs a group")
-            weights = join_shards(membership, weights, dtype)
-        self._block = _core.build_mlp(setup, activation=activation, **weights)
-        kind = activation if gate is None else f"gated {activation}"
-        self._description = _describe_layers([weights["up"], weights["down"]], kind)
-        self._warn_of_fallback(share_with)
+        setup = (devices, group, strategy, max_tokens, options, share_with, dtype)
+        self._build(weights, activation, *setup, sharded)
 
 
 class ParallelChain(ParallelBlock):
@@ -251,18 +251,19 @@ class ParallelChain(ParallelBlock):
         share_with: "ParallelChain | None" = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        layers = tensor_list("ParallelChain", "weights", weights)
-        first = layers[0] if layers else None
-        setup, _ = self._set_up(
-            first, devices, group, strategy, max_tokens, options, share_with, dtype
-        )
-        self._block = _core.build_chain(setup, layers, activation)
-        self._description = _describe_layers(layers, activation)
-        self._warn_of_fallback(share_with)
+        layers = {"weights": tensor_list("ParallelChain", "weights", weights)}
+        setup = (devices, group, strategy, max_tokens, options, share_with, dtype)
+        self._build(layers, activation, *setup)
 
 
-def _describe_layers(weights: Iterable[Weight | None], activation: str) -> str:
-    layers = [weight for weight in weights if weight is not None]
+def _layers_of(weights: Values) -> list[Any]:
+    return weights["weights"] if "weights" in weights else [weights["up"], weights["down"]]
+
+
+def _describe_layers(weights: Values, activation: str) -> str:
+    layers = _layers_of(weights)
+    if weights.get("gate") is not None:
+        activation = f"gated {activation}"
     widths = [layers[0].shape[1], *map(len, layers)]
     kinds = dict.fromkeys(
         str(each.dtype) if isinstance(each, Tensor) else each.recipe for each in layers

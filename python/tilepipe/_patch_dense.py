@@ -1,125 +1,178 @@
-"""Sends a dense block through `mlp`, by giving it a subclass with another forward.
+"""Patches a block outside transformers' registry, by giving it a subclass with another method.
 
 A class, unlike a bound forward, holds no reference to the module. So copies and replicas use their
 own weights, the model is freed without the garbage collector, and layers share compiled code.
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
-import tilepipe
-from tilepipe._operations import Activation
-from tilepipe._patch_proof import (
-    CONV1D,
-    FP8_LINEAR,
-    INPUT,
-    Premises,
-    Term,
-    match_gating,
-    path_of,
-    require_unchanged,
-    trace,
-)
-from tilepipe._patch_weights import (
-    make_trial_input,
-    read_bias,
-    read_fp8,
-    read_tensor,
-    require_input,
-)
+from tilepipe._patch_mlp import MlpForm, prove_mlp
+from tilepipe._patch_report import Site
+from tilepipe._patch_routed import Llama4Form, LongcatForm, is_routed, prove_routed
+from tilepipe._patch_source import RUN, Excerpt, decorated_like, excerpts_of, rewrite, undecorated
+from tilepipe._patch_wrappers import change_class, has_own
+
+# The names of the two projections, in the layers that are known to hold them beside attention.
+INLINE_PAIRS = ({"fc1", "fc2"}, {"intermediate", "output"})
 
 
-class _Projection(NamedTuple):
-    name: str
-    is_transposed: bool
-    is_fp8: bool
+class Proof(NamedTuple):
+    """`form` stands for the whole forward, or else for an excerpt of the method `name`."""
+
+    form: MlpForm | Llama4Form | LongcatForm
+    name: str = "forward"
+    excerpt: Excerpt | None = None
 
 
-class _Form(NamedTuple):
-    """How a block maps to `mlp`. A merged block has the gate's rows, then up's, in `up`."""
-
-    premises: Premises
-    activation: Activation
-    gate: _Projection | None
-    up: _Projection
-    down: _Projection
-    is_merged: bool
-
-
-def _match(term: Term) -> tuple[Activation, str | None, str, str, bool]:
-    match term:
-        case ("linear", down, ("activate", activation, ("linear", up, x))) if x == INPUT:
-            return activation, None, up, down, False
-        case ("linear", down, hidden):
-            match match_gating(hidden):
-                case (("linear", gate, x), ("linear", up, same), activation, None, 1.0, 0.0):
-                    if x == same == INPUT:
-                        return activation, gate, up, down, False
-                case (("half", 0, ("linear", both, x)), up, activation, None, 1.0, 0.0):
-                    if x == INPUT and up == ("half", 1, ("linear", both, x)):
-                        return activation, None, both, down, True
-    raise ValueError("it computes neither down(act(gate(x)) * up(x)) nor down(act(up(x)))")
+def _excerpts_in(module: nn.Module) -> list[tuple[str, Excerpt]]:
+    """Those of its forward, and of the methods that this names, that use two of its layers."""
+    kind = type(module)
+    named = getattr(getattr(undecorated(kind.forward), "__code__", None), "co_names", ())
+    methods = {name: getattr(kind, name, None) for name in ("forward", *named)}
+    return [
+        (name, excerpt)
+        for name, method in methods.items()
+        if callable(method) and (name == "forward" or not has_own(module, name))
+        for excerpt in excerpts_of(undecorated(method))
+        if len(excerpt.attributes & module._modules.keys()) > 1
+    ]
 
 
-def _prove(module: nn.Module) -> _Form:
-    def projection(name: str) -> _Projection:
-        path = path_of(type(module._modules[name]))
-        return _Projection(name, is_transposed=path == CONV1D, is_fp8=path == FP8_LINEAR)
-
-    # No other setting belongs to a plain block. One that reads any is a look-alike in some mode.
-    term, premises = trace(
-        module, type(module).forward, lambda name: name == "training" or "dropout" in name
-    )
-    activation, gate, up, down, is_merged = _match(term)
-    gate_projection = None if gate is None else projection(gate)
-    return _Form(premises, activation, gate_projection, projection(up), projection(down), is_merged)
-
-
-def _read(
-    module: nn.Module, projection: _Projection, x: Tensor, merged: bool = False
-) -> tuple[Any, Tensor | None]:
-    layer: Any = module._modules[projection.name]
-    if projection.is_fp8:
-        return read_fp8(layer, "weight", x, merged=merged), read_bias(layer, x)
-    weight = read_tensor(layer, "weight", x, x.dtype)
-    return weight.T if projection.is_transposed else weight, read_bias(layer, x)
+def prove_dense(module: nn.Module) -> Proof:
+    if is_routed(module):
+        return Proof(prove_routed(module))
+    try:
+        return Proof(prove_mlp(module, type(module).forward))
+    except ValueError as error:
+        whole, inline = str(error), None
+    for name, excerpt in _excerpts_in(module):
+        try:
+            form = prove_mlp(module, excerpt.function)
+        except ValueError as error:
+            if any(pair <= excerpt.attributes for pair in INLINE_PAIRS):
+                inline = inline or str(error)
+            continue
+        rewrite(excerpt)
+        return Proof(form, name, excerpt)
+    raise ValueError(inline or whole)
 
 
-def _run(module: nn.Module, form: _Form, x: Tensor) -> Tensor:
-    require_unchanged(module, form.premises)
-    require_input(x)
-    up, up_bias = _read(module, form.up, x, form.is_merged)
-    down, down_bias = _read(module, form.down, x)
-    gate = gate_bias = None
-    if form.gate is not None:
-        gate, gate_bias = _read(module, form.gate, x)
-    elif form.is_merged:
-        gate, up = up.chunk(2)
-        if up_bias is not None:
-            gate_bias, up_bias = up_bias.chunk(2)
-    return tilepipe.mlp(
-        x,
-        up,
-        down,
-        activation=form.activation,
-        gate=gate,
-        up_bias=up_bias,
-        gate_bias=gate_bias,
-        down_bias=down_bias,
-    )
+def _run(module: Any, inputs: tuple[Any, ...]) -> Any:
+    """Returns None if the block's own code has to run."""
+    if (site := getattr(module, "_tilepipe_site", None)) is None:
+        return None  # A wrapper or a subclass that came later may outlive the patch.
+    try:
+        result = module._tilepipe_form.run(module, inputs, site.options)
+    except (KeyError, TypeError, ValueError) as error:
+        site.fall_back(error)  # The original computes it, or names the fault.
+        return None
+    site.count_call()
+    return result
+
+
+def _note_fallback(module: Any, reason: str) -> None:
+    if (site := getattr(module, "_tilepipe_site", None)) is not None:
+        site.fall_back(reason)
+
+
+_REPLACED = "its class has had that method replaced; call tilepipe.patch again"
+
+
+def _whole_forward(original: Any, proven: Any, names: tuple[str, ...]) -> Callable[..., Any]:
+    count = len(names)
+
+    def forward(self: nn.Module, *inputs: Any, **named: Any) -> Any:
+        given = inputs
+        if named:
+            given += tuple([named[name] for name in names[len(inputs) :] if name in named])
+        if original.forward is not proven:
+            _note_fallback(self, _REPLACED)
+        elif len(given) != count or len(inputs) + len(named) != count:
+            _note_fallback(self, "it got an optional argument; leave that out")
+        elif (result := _run(self, given)) is not None:
+            return result
+        return original.forward(self, *inputs, **named)
+
+    return forward
+
+
+def _with_excerpt(original: Any, proven: Any, name: str, excerpt: Excerpt) -> Callable[..., Any]:
+    twin = decorated_like(proven, rewrite(excerpt))
+
+    @functools.wraps(proven)  # transformers reads its signature.
+    def method(self: nn.Module, *inputs: Any, **named: Any) -> Any:
+        if getattr(original, name) is proven and hasattr(type(self), RUN):
+            return twin(self, *inputs, **named)
+        _note_fallback(self, _REPLACED)
+        return getattr(original, name)(self, *inputs, **named)
+
+    return method
+
+
+@functools.cache
+def _patched_class(
+    original: Any, proven: object, names: tuple[str, ...], name: str, excerpt: Excerpt | None
+) -> type[nn.Module]:
+    def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
+        state = dict(self.__getstate__())  # type: ignore[no-untyped-call, unused-ignore]
+        state.pop("_tilepipe_form", None)
+        return _new_block, (original,), state
+
+    members = {"__reduce_ex__": reduce, "_tilepipe_original": original}
+    if excerpt is None:
+        members[name] = _whole_forward(original, proven, names)
+    else:
+        members[name] = _with_excerpt(original, proven, name, excerpt)
+        members[RUN] = lambda self, *inputs: _run(self, inputs)
+    # transformers and accelerate pick modules by the names of their classes.
+    return type(original.__name__, (original,), members)
+
+
+def patch_dense(module: nn.Module, proof: Proof, site: Site) -> None:
+    form, name, excerpt = proof
+    kind: Any = type(module)
+    change_class(module, _patched_class(kind, getattr(kind, name), form.input_names, name, excerpt))
+    vars(module).update(_tilepipe_form=form, _tilepipe_site=site)
+
+
+@functools.cache
+def _unpatched_class(kind: type) -> type:
+    """FSDP and parametrisations may have derived a class from the patched one."""
+    if not hasattr(kind, "_tilepipe_original"):
+        return kind
+    if (original := vars(kind).get("_tilepipe_original")) is not None:
+        return original  # type: ignore[no-any-return]
+    members = dict(vars(kind))
+    # transformers wraps the inherited forward for each subclass of its layers.
+    wrapped = getattr(members.get("forward"), "__wrapped__", None)
+    if wrapped is not None and any(wrapped is getattr(b, "forward", None) for b in kind.__bases__):
+        del members["forward"]
+    return type(kind.__name__, tuple(map(_unpatched_class, kind.__bases__)), members)
+
+
+def unpatch_dense(module: nn.Module) -> None:
+    kind: Any = type(module)
+    if hasattr(kind, "_tilepipe_original"):
+        change_class(module, _unpatched_class(kind))
+        vars(module).pop("_tilepipe_form", None)
+        vars(module).pop("_tilepipe_site", None)
 
 
 @functools.cache
 def _loading_class(original: type[nn.Module]) -> type[nn.Module]:
     def load_state(module: nn.Module, state: dict[str, Any]) -> None:
+        state = dict(state)
+        site = copy.copy(state.pop("_tilepipe_site", None)) or Site()
         module.__class__ = original
         module.__setstate__(state)  # type: ignore[no-untyped-call, unused-ignore]
         with contextlib.suppress(ValueError):
-            _adopt(module, _prove(module))
+            patch_dense(module, prove_dense(module), site)
 
     return type(original.__name__, (original,), {"__setstate__": load_state})
 
@@ -127,43 +180,3 @@ def _loading_class(original: type[nn.Module]) -> type[nn.Module]:
 def _new_block(original: Any) -> nn.Module:
     """Pickles hold this name and the original class, but no proof. Loading proves it again."""
     return object.__new__(_loading_class(original))
-
-
-@functools.cache
-def _patched_class(original: Any, proven: Callable[..., Any], form: _Form) -> type[nn.Module]:
-    input_name = proven.__code__.co_varnames[1]
-
-    def forward(self: nn.Module, *inputs: Any, **named: Any) -> Any:
-        # A wrapper that was put on later may still hold this function after unpatch.
-        if type(self) is patched and original.forward is proven and len(inputs) + len(named) == 1:
-            try:
-                return _run(self, form, inputs[0] if inputs else named[input_name])
-            except (KeyError, TypeError, ValueError):
-                pass  # Refused before any launch. The original computes it, or names the fault.
-        return original.forward(self, *inputs, **named)
-
-    def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
-        return _new_block, (original,), self.__getstate__()  # type: ignore[no-untyped-call, unused-ignore]
-
-    members = {"forward": forward, "__reduce_ex__": reduce, "_tilepipe_original": original}
-    # transformers and accelerate pick modules by the names of their classes.
-    patched = type(original.__name__, (original,), members)
-    return patched
-
-
-def _adopt(module: nn.Module, form: Any) -> None:
-    original: Any = type(module)
-    module.__class__ = _patched_class(original, original.forward, form)
-
-
-def patch_dense(module: nn.Module) -> None:
-    form = _prove(module)
-    first = module._modules[form.up.name]
-    weight = getattr(first, "weight", None)
-    _run(module, form, make_trial_input(weight, 0 if form.up.is_transposed else -1))
-    _adopt(module, form)
-
-
-def unpatch_dense(module: nn.Module) -> None:
-    if (original := vars(type(module)).get("_tilepipe_original")) is not None:
-        module.__class__ = original

@@ -2,7 +2,8 @@
 
 transformers looks the implementation up under the name in the module's config. All layers share
 that config, other models may too, and `generate` rewrites the name. So each patched module gets a
-view of it that names tilepipe, and the config itself goes on choosing the fallback.
+view of it, and the config itself goes on choosing. The view names tilepipe only while that choice
+is known to be the plain weighted sum of the experts, and the choice is then the fallback.
 """
 
 import copy
@@ -14,23 +15,42 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 import tilepipe
 from tilepipe._operations import Activation
-from tilepipe._patch_proof import (
-    INPUT,
-    Premises,
-    has_own,
-    match_gating,
-    path_of,
-    require_unchanged,
-    trace,
+from tilepipe._options import Options
+from tilepipe._patch_gating import match_gating
+from tilepipe._patch_proof import AGAIN, Premises, path_of, require_unchanged
+from tilepipe._patch_report import Site
+from tilepipe._patch_symbols import INPUT, REWRITE
+from tilepipe._patch_trace import trace
+from tilepipe._patch_weights import (
+    Place,
+    Storage,
+    make_trial_input,
+    read_tensor,
+    read_weight,
+    require_input,
 )
-from tilepipe._patch_weights import make_trial_input, read_fp8, read_tensor, require_input
+from tilepipe._patch_wrappers import has_own, home_of
 
 _NAME = "tilepipe"
 _PICKLE_VERSION = 1
+_NAME_FIELD = "_experts_implementation_internal"
 _FP8_EXPERTS = "transformers.integrations.finegrained_fp8.FP8Experts"
+# transformers' implementations that compute the plain sum, by their modules under `integrations`.
+_PLAIN_SUMS = {
+    "moe": ("auto_experts_forward", "batched_mm_experts_forward", "grouped_mm_experts_forward"),
+    "finegrained_fp8": (
+        "fp8_auto_experts_forward",
+        "fp8_batched_mm_experts_forward",
+        "fp8_grouped_mm_experts_forward",
+    ),
+    "deepgemm": ("deepgemm_bf16_experts_forward", "deepgemm_fp8_fp4_experts_forward"),
+    "sonicmoe": ("sonicmoe_experts_forward",),
+}
+_REORDERED = "_tilepipe_reordered"
 _KNOWN_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 
 
@@ -46,12 +66,22 @@ class _Form(NamedTuple):
     alpha: float = 1.0
     up_offset: float = 0.0
 
+    def places(self, layers: list[Any]) -> list[Place]:
+        module = layers[0]
+        names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+        return [Place(module, name, _storage_of(module, self)) for name in names]
+
+    def try_out(self, module: Any, options: Options | None) -> None:
+        x = make_trial_input(self.places([module]))
+        ids = torch.zeros(len(x), 1, dtype=torch.int64, device=x.device)
+        _run(module, self, options, x, ids, ids.float(), may_copy=True)
+
 
 def _dispatch_of(kind: type[nn.Module]) -> tuple[Any, Callable[..., Tensor]] | None:
     """The registry that a class's forward consults, and the class's own loop over experts."""
     registry, forward = None, kind.forward
     # FP8Experts is wrapped once more for each layer that is made.
-    while getattr(forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe":
+    while home_of(forward) == "transformers.integrations.moe":
         captured = inspect.getclosurevars(forward).nonlocals
         if not {"experts_interface", "original_forward"} <= captured.keys():
             return None
@@ -60,37 +90,105 @@ def _dispatch_of(kind: type[nn.Module]) -> tuple[Any, Callable[..., Tensor]] | N
     return None if registry is None else (registry, forward)
 
 
-class _ConfigView:
-    _experts_implementation = _NAME
+def _plain_sums(loop: Callable[..., Tensor], form: _Form) -> tuple[Callable[..., Tensor], ...]:
+    """The functions themselves, as anyone may register another under a known name."""
+    found = []
+    for source, names in _PLAIN_SUMS.items():
+        home = f"transformers.integrations.{source}"
+        functions = (getattr(sys.modules.get(home), name, None) for name in names)
+        found += [each for each in functions if each is not None and home_of(each) == home]
+    # Most loops spell out their gating, and so ignore a subclass's _apply_gate.
+    if home_of(loop).startswith("transformers.") and (
+        home_of(form.apply_gate).startswith("transformers.")
+        or "_apply_gate" in loop.__code__.co_names
+    ):
+        found.append(loop)
+    return tuple(found)
 
-    def __init__(self, config: Any, kind: type[nn.Module], form: _Form) -> None:
+
+def _keeps_name_in_field(config: object) -> bool:
+    """Whether its `_experts_implementation` is transformers' property, which reads one field."""
+    getter: Any = getattr(getattr(type(config), "_experts_implementation", None), "fget", None)
+    is_own = home_of(getter) == "transformers.configuration_utils"
+    return is_own and getter.__code__.co_names == (_NAME_FIELD,)
+
+
+class _ConfigView:
+    def __init__(self, config: Any, kind: type[nn.Module], form: _Form, site: Site) -> None:
         dispatch = _dispatch_of(kind)
         assert dispatch is not None
-        self.tilepipe_config, self.tilepipe_kind, self.tilepipe_form = config, kind, form
-        self.tilepipe_registry, self.tilepipe_loop = dispatch
-        self.tilepipe_registry.register(_NAME, _forward)
+        registry, loop = dispatch
+        vars(self).update(
+            tilepipe_config=config,
+            tilepipe_reads_field=_keeps_name_in_field(config),
+            tilepipe_kind=kind,
+            tilepipe_form=form,
+            tilepipe_site=site,
+            tilepipe_registry=registry,
+            tilepipe_loop=loop,
+            tilepipe_plain_sums=_plain_sums(loop, form),
+        )
+        registry.register(_NAME, _forward)
+
+    def tilepipe_chosen(self) -> Any:
+        """What the module would run unpatched, or None if the config names nothing that exists."""
+        config, name = self.tilepipe_config, None
+        # A config's own __getattribute__ would add a tenth to the host time of a call.
+        if self.tilepipe_reads_field and not is_dynamo_compiling():
+            name = object.__getattribute__(config, "__dict__").get(_NAME_FIELD)
+        if name is None:
+            name = config._experts_implementation
+        if name == _NAME:
+            name = "eager"
+        default = self.tilepipe_loop if name is None or name == "eager" else None
+        return self.tilepipe_registry.get(name, default)
+
+    @property
+    def _experts_implementation(self) -> Any:
+        if self.tilepipe_chosen() in self.tilepipe_plain_sums:
+            return _NAME
+        name = self.tilepipe_config._experts_implementation
+        name = "eager" if name == _NAME else name
+        # transformers asks once for each call, and that call then never reaches `_forward`.
+        self.tilepipe_site.fall_back(_not_plain(name))
+        return name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.tilepipe_config, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.tilepipe_config, name, value)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "_ConfigView":
         config = copy.deepcopy(self.tilepipe_config, memo)
-        return _ConfigView(config, self.tilepipe_kind, self.tilepipe_form)
+        return _ConfigView(
+            config, self.tilepipe_kind, self.tilepipe_form, copy.copy(self.tilepipe_site)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         form = pickle.dumps(self.tilepipe_form)
-        return _load_view, (_versions(), self.tilepipe_config, self.tilepipe_kind, form)
+        config, kind, site = self.tilepipe_config, self.tilepipe_kind, self.tilepipe_site
+        return _load_view, (_versions(), config, kind, form, site)
+
+
+def _not_plain(name: str | None) -> str:
+    return (
+        f'its experts implementation, "{name or "eager"}", is not known to be the plain weighted '
+        'sum of its experts; if it is one, call set_experts_implementation("grouped_mm")'
+    )
 
 
 def _versions() -> tuple[int, str]:
     return _PICKLE_VERSION, sys.modules["transformers"].__version__
 
 
-def _load_view(versions: object, config: Any, kind: type[nn.Module], form: bytes) -> Any:
+def _load_view(
+    versions: object, config: Any, kind: type[nn.Module], form: bytes, site: Site | None = None
+) -> Any:
     """Pickles hold this name. A proof about other code is dropped, which unpatches the experts."""
     if versions != _versions() or _dispatch_of(kind) is None:
         return config
-    return _ConfigView(config, kind, pickle.loads(form))
+    return _ConfigView(config, kind, pickle.loads(form), site or Site())
 
 
 def _activate(module: Any, x: Tensor) -> Any:
@@ -98,15 +196,16 @@ def _activate(module: Any, x: Tensor) -> Any:
 
 
 def _prove(module: Any) -> _Form:
+    flags = [("has_gate", module.has_gate)]
     for name, value in vars(module).items():
-        if name.startswith(("has_", "is_")) and name not in _KNOWN_FLAGS and value:
-            raise ValueError(f"it sets {name}, which tilepipe does not compute")
-    if "megamoe" in str(module.config._experts_implementation):
-        raise ValueError("DeepGEMM's Mega MoE repacks its weights and exchanges its tokens")
+        if name.startswith(("has_", "is_")) and name not in _KNOWN_FLAGS:
+            if value:
+                raise ValueError(f"it sets {name}, which tilepipe does not compute; {REWRITE}")
+            flags.append((name, value))
     apply_gate = type(module)._apply_gate
-    term, premises = trace(module, apply_gate if module.has_gate else _activate, lambda _: True)
-    premises = premises._replace(settings=(*premises.settings, ("has_gate", module.has_gate)))
-    is_fp8 = path_of(type(module)) == _FP8_EXPERTS
+    term, premises, _ = trace(module, apply_gate if module.has_gate else _activate)
+    premises = premises._replace(settings=(*premises.settings, *flags))
+    is_fp8 = _FP8_EXPERTS in map(path_of, type(module).__mro__)
     if not module.has_gate:
         if term[0] == "activate" and term[2] == INPUT:
             return _Form(premises, apply_gate, term[1], is_fp8)
@@ -115,33 +214,39 @@ def _prove(module: Any) -> _Form:
         for split in ("half", "alternate"):
             if (gate, up) == ((split, 0, INPUT), (split, 1, INPUT)):
                 return _Form(premises, apply_gate, activation, is_fp8, split != "half", *clamp)  # type: ignore[arg-type]
-    raise ValueError("its _apply_gate or act_fn computes something else than tilepipe's gating")
+    raise ValueError(f"its _apply_gate or act_fn differs from tilepipe's gating; {REWRITE}")
+
+
+def _storage_of(module: Any, form: _Form) -> Storage:
+    return "fp8" if form.is_fp8 else "transposed" if module.is_transposed else "plain"
 
 
 def _read(module: Any, form: _Form, name: str, x: Tensor) -> tuple[Any, Tensor | None]:
     bias = read_tensor(module, f"{name}_bias", x, x.dtype) if module.has_bias else None
-    if form.is_fp8:
-        return read_fp8(module, name, x, merged=name == "gate_up_proj"), bias
-    weight = read_tensor(module, name, x, x.dtype)
-    return weight.mT if module.is_transposed else weight, bias
+    return read_weight(module, name, _storage_of(module, form), x, name == "gate_up_proj"), bias
 
 
-def _run(module: Any, form: _Form, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _is_copied(gate_up: object) -> bool:
+    """Whether `moe` would copy this interleaved [experts, out, in] on each call."""
+    return isinstance(gate_up, Tensor) and gate_up.is_cuda and gate_up.stride(-1) != 1
+
+
+def _run(
+    module: Any,
+    form: _Form,
+    options: Options | None,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    may_copy: bool = False,
+) -> Tensor:
     require_unchanged(module, form.premises)
     if has_own(module, "_apply_gate") or type(module)._apply_gate is not form.apply_gate:
-        raise ValueError("it has had its _apply_gate replaced")
+        raise ValueError("it has had its _apply_gate replaced; restore that method")
     require_input(x)
-    if torch.is_grad_enabled():
-        trainable = () if form.is_fp8 else tuple(module._parameters.values())
-        for tensor in (x, weights, *trainable):
-            if tensor is not None and tensor.requires_grad:
-                raise ValueError("moe has no gradient")
     gate_up, gate_up_bias = _read(module, form, "gate_up_proj" if module.has_gate else "up_proj", x)
-    if form.is_interleaved and x.is_cuda and not form.is_fp8 and gate_up.stride(-1) != 1:
-        raise ValueError(
-            "each call would be slowed by a copy of gate_up_proj; first store it the other way "
-            "round, as in `weight.data = weight.mT.contiguous().mT`"
-        )
+    if form.is_interleaved and not may_copy and _is_copied(gate_up):
+        raise ValueError(f"its gate_up_proj is in an order that each call would copy; {AGAIN}")
     down, down_bias = _read(module, form, "down_proj", x)
     return tilepipe.moe(
         x,
@@ -157,6 +262,7 @@ def _run(module: Any, form: _Form, x: Tensor, ids: Tensor, weights: Tensor) -> T
         limit=form.limit,
         alpha=form.alpha,
         up_offset=form.up_offset,
+        options=options,
     )
 
 
@@ -167,31 +273,44 @@ def _forward(module: Any, *inputs: Any, **named: Any) -> Any:
             f'experts_implementation="{_NAME}" cannot be chosen by name. Choose one of '
             "transformers' own as the fallback, and call tilepipe.patch(model)"
         )
-    if len(inputs) == 3 and not named:
-        try:
-            return _run(module, view.tilepipe_form, *inputs)
-        except (KeyError, TypeError, ValueError):
-            pass  # Refused before any launch. The original computes it, or names the fault.
-    chosen = view.tilepipe_config._experts_implementation
-    if chosen == _NAME:
-        chosen = "eager"
-    original = view.tilepipe_registry.get_interface(chosen, view.tilepipe_loop)
-    return original(module, *inputs, **named)
+    site = view.tilepipe_site
+    try:
+        if len(inputs) != 3 or named:
+            raise ValueError("it got named or further arguments; pass three by position")
+        result = _run(module, view.tilepipe_form, site.options, *inputs)
+    except (KeyError, TypeError, ValueError) as error:
+        site.fall_back(error)  # The original computes it, or names the fault.
+    else:
+        site.count_call()
+        return result
+    return view.tilepipe_chosen()(module, *inputs, **named)
 
 
 def uses_registry(module: nn.Module) -> bool:
     return _dispatch_of(type(module)) is not None
 
 
-def patch_experts(module: Any) -> None:
+def prove_experts(module: Any) -> _Form:
     form = _prove(module)
-    first = getattr(module, "gate_up_proj" if module.has_gate else "up_proj", None)
-    x = make_trial_input(first, -2 if module.is_transposed else -1)
-    ids = torch.zeros(len(x), 1, dtype=torch.int64, device=x.device)
-    _run(module, form, x, ids, ids.float())
-    module.config = _ConfigView(module.config, type(module), form)
+    view = _ConfigView(module.config, type(module), form, Site())
+    if (chosen := view._experts_implementation) != _NAME:
+        raise ValueError(_not_plain(chosen))
+    return form
+
+
+def patch_experts(module: Any, form: _Form, site: Site) -> None:
+    weight = module._parameters.get("gate_up_proj")
+    is_gpt_oss = form.is_interleaved and module.is_transposed and type(weight) is nn.Parameter
+    if is_gpt_oss and weight.is_contiguous() and _is_copied(weight.mT):
+        weight.data = weight.data.mT.contiguous().mT  # Its shape and values stay.
+        vars(module)[_REORDERED] = True
+    module.config = _ConfigView(module.config, type(module), form, site)
 
 
 def unpatch_experts(module: Any) -> None:
     if type(view := vars(module).get("config")) is _ConfigView:
         module.config = view.tilepipe_config
+    if vars(module).pop(_REORDERED, False):
+        weight = module._parameters.get("gate_up_proj")
+        if type(weight) is nn.Parameter:
+            weight.data = weight.data.contiguous()

@@ -2,23 +2,21 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from tilepipe import _core
+from tilepipe._arguments import require_name
 from tilepipe._quantized_tensor import QuantizedTensor
 from tilepipe._recipes import (
-    BLOCKS,
     FORMATS,
+    RECIPES,
     WIDE_DTYPES,
     Format,
     Recipe,
-    as_stack,
-    require_name,
     require_weight,
     scale_shape,
 )
-from tilepipe._tracing import refuse_recording
+from tilepipe._torch_private import refuse_recording
 
 
 def quantize(weight: Tensor, recipe: Recipe, *, format: Format = "e4m3") -> QuantizedTensor:
@@ -38,7 +36,7 @@ def quantize(weight: Tensor, recipe: Recipe, *, format: Format = "e4m3") -> Quan
     """
     _require_arguments("quantize", weight, recipe, format)
     out = _allocate(weight, weight.shape, recipe, format)
-    _core.quantize(as_stack(weight), recipe, format, out._stacks(), None)
+    _core.quantize(weight, out)
     return out
 
 
@@ -50,24 +48,24 @@ def quantize_with_transpose(
     The recipe must be "mxfp8". Its blocks run along a row, so the transpose needs other blocks.
     """
     _require_arguments("quantize_with_transpose", weight, recipe, format)
-    require_name("quantize_with_transpose", "recipe", recipe, ["mxfp8"])
+    with_transpose = [name for name, traits in RECIPES.items() if traits["has_transpose"]]
+    require_name("quantize_with_transpose", "recipe", recipe, with_transpose)
     out = _allocate(weight, weight.shape, recipe, format)
     transposed = _allocate(weight, weight.mT.shape, recipe, format)
-    _core.quantize(as_stack(weight), recipe, format, out._stacks(), transposed._stacks())
+    _core.quantize(weight, out, transposed)
     return out, transposed
 
 
 def _require_arguments(operation: str, weight: Tensor, recipe: Recipe, format: Format) -> None:
     refuse_recording(operation)
     require_weight(operation, "weight", weight, WIDE_DTYPES)
-    require_name(operation, "recipe", recipe, BLOCKS)
+    require_name(operation, "recipe", recipe, RECIPES)
     require_name(operation, "format", format, FORMATS)
 
 
 def _allocate(
     like: Tensor, shape: Sequence[int], recipe: Recipe, format: Format
 ) -> QuantizedTensor:
-    scale_dtype = torch.uint8 if recipe == "mxfp8" else torch.float32
     data = like.new_empty(shape, dtype=FORMATS[format])
-    scales = like.new_empty(scale_shape(recipe, shape), dtype=scale_dtype)
+    scales = like.new_empty(scale_shape(recipe, shape), dtype=RECIPES[recipe]["scale_dtype"])
     return QuantizedTensor._unchecked(data, scales, recipe)

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from tilepipe import _core
-from tilepipe._arguments import refuse_type
+from tilepipe._arguments import refuse_type, require_name
 from tilepipe._recipes import (
-    BLOCKS,
+    E8M0,
     FORMATS,
+    NARROW_SCALE_DTYPES,
+    RECIPES,
     WIDE_DTYPES,
     Format,
     Recipe,
     adopt_scales,
-    as_stack,
-    require_name,
     require_scale_values,
     require_weight,
 )
-from tilepipe._tracing import refuse_recording
+from tilepipe._torch_private import refuse_recording
 
 _LABEL = "tilepipe.QuantizedTensor:"
 _PICKLE_VERSION = 1
@@ -35,8 +35,9 @@ def _is_integer(value: object) -> bool:
 class QuantizedTensor:
     """FP8 values, each of which stands for its own number times the scale of its block.
 
-    `tilepipe.quantize` makes one. The constructor takes a checkpoint's own tensors and changes no
-    value. It reads FP32 scales to check them, and so waits for their GPU.
+    `tilepipe.quantize` makes one. The constructor takes a checkpoint's own tensors and copies
+    neither, so each call sees what both hold then. It reads the scales to check them, and so waits
+    for their GPU, unless the recipe is "mxfp8".
 
     Args:
         data: [out, in] or [experts, out, in], torch.float8_e4m3fn or torch.float8_e5m2.
@@ -58,10 +59,10 @@ class QuantizedTensor:
 
     def __init__(self, data: Tensor, scales: Tensor, recipe: Recipe) -> None:
         self._adopt(data, scales, recipe)
-        require_scale_values(self._scales)
+        require_scale_values(self._wide_scales())
 
     def _adopt(self, data: Tensor, scales: Tensor, recipe: Recipe) -> None:
-        require_name("QuantizedTensor", "recipe", recipe, BLOCKS)
+        require_name("QuantizedTensor", "recipe", recipe, RECIPES)
         require_weight("QuantizedTensor", "data", data, FORMATS.values())
         self._data = data.detach()
         self._scales = adopt_scales(scales, recipe, data)
@@ -79,7 +80,10 @@ class QuantizedTensor:
 
     @property
     def scales(self) -> Tensor:
-        """One for each block, with as many dimensions as the data. FP32, or uint8 for mxfp8."""
+        """One for each block, with as many dimensions as the data.
+
+        They are uint8 for mxfp8. Others are FP32, or of the dtype that the constructor got.
+        """
         return self._scales
 
     @property
@@ -111,7 +115,8 @@ class QuantizedTensor:
             raise TypeError(
                 f"{_LABEL} to() got {device!r}, but takes a device; dequantize() takes a dtype"
             )
-        data, scales = (part.to(device, non_blocking=non_blocking) for part in self._parts())
+        data = self._data.to(device, non_blocking=non_blocking)
+        scales = self._scales.to(device, non_blocking=non_blocking)
         return self._unchecked(data, scales, self._recipe)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -123,7 +128,7 @@ class QuantizedTensor:
             )
         refuse_recording("dequantize")
         out = self._data.new_empty(self.shape, dtype=dtype)
-        _core.dequantize(self._stacks(), self._recipe, self.format, as_stack(out))
+        _core.dequantize(self, out)
         return out
 
     def __len__(self) -> int:
@@ -162,7 +167,7 @@ class QuantizedTensor:
             return key
         if not isinstance(key, slice):
             raise TypeError(f"{_LABEL} an index is {key!r}, but must be a slice or an expert's int")
-        block = BLOCKS[self._recipe][axis]
+        block = RECIPES[self._recipe]["block"][axis]
         if block is None:
             return slice(None)
         if block == 1:
@@ -179,20 +184,19 @@ class QuantizedTensor:
             )
         return slice(start // block, -(-stop // block))
 
-    def _parts(self) -> tuple[Tensor, Tensor]:
-        return self._data, self._scales
-
-    def _stacks(self) -> tuple[Tensor, Tensor]:
-        return as_stack(self._data), as_stack(self._scales)
+    def _wide_scales(self) -> Tensor:
+        """As the kernels read them. It may be a copy, so it serves for one call only."""
+        return self._scales.float() if self._scales.dtype in NARROW_SCALE_DTYPES else self._scales
 
     def __getstate__(self) -> dict[str, Any]:
-        # Plain pickle cannot load an FP8 tensor, so the data travel as bytes.
+        # Plain pickle cannot load an FP8 tensor, so the data and E8M0 scales travel as bytes.
+        scales = self._scales
         return {
             "version": _PICKLE_VERSION,
             "recipe": self._recipe,
             "format": self.format,
             "data": self._data.view(torch.uint8),
-            "scales": self._scales,
+            "scales": scales.view(torch.uint8) if scales.dtype in E8M0 else scales,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -203,8 +207,11 @@ class QuantizedTensor:
             )
         require_name("QuantizedTensor", "format", state["format"], FORMATS)
         data = state["data"].view(FORMATS[state["format"]])
+        scales = state["scales"]
+        if scales.dtype == torch.uint8 and E8M0:
+            scales = scales.view(*E8M0)
         # It reads no values: torch.load's older format fills the tensors only afterwards.
-        self._adopt(data, state["scales"], state["recipe"])
+        self._adopt(data, scales, state["recipe"])
 
     def __repr__(self) -> str:
         return (

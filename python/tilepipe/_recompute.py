@@ -1,17 +1,22 @@
-"""The gradients of a block, from its inputs alone.
+"""The gradients of `mlp`, from its inputs alone.
 
 The hidden activations are rebuilt one chunk at a time. Chunks of tokens each add to the weights'
 gradients, and chunks of intermediate columns each add to that of x. The cut runs whichever way
 makes those sums smaller.
 """
 
+import math
 from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilepipe import _core
+from tilepipe._autograd import Backward
+from tilepipe._gating_gradient import step_back
+from tilepipe._norm_gradient import RecomputedNorm
+from tilepipe._quantized_tensor import QuantizedTensor
+from tilepipe._schema import Values
 
 # Smaller or more chunks would save little memory, and their GEMMs would leave SMs idle. The count
 # also bounds how often the gradient of x is rounded.
@@ -70,13 +75,13 @@ def _add(total: Tensor, term: Tensor, is_first: bool) -> None:
         total.add_(term)
 
 
-class _Backward:
+class _Accumulators:
     """Holds the gradients while the chunks add to them."""
 
     def __init__(
-        self, tensors: dict[str, Tensor], activation: str, wanted: Collection[str], chunks: Chunks
+        self, tensors: dict[str, Tensor], values: Values, wanted: Collection[str], chunks: Chunks
     ) -> None:
-        self._tensors, self._activation = tensors, activation
+        self._tensors, self._values = tensors, values
         self._projections = ["gate", "up"] if "gate" in tensors else ["up"]
         # As one GEMM, gate and up add to the gradient of x once for each chunk rather than twice.
         terms = len(chunks.columns) * len(self._projections)
@@ -103,9 +108,9 @@ class _Backward:
             hidden = torch.empty_like(gradients["up"])
         else:
             hidden = output_gradient @ self._tensors["down"][:, columns]
-        _core.activation_gradient(
-            self._activation, gradients["up"], gradients.get("gate"), hidden, "down" in totals
-        )
+        step_back(self._values, gradients["up"], gradients.get("gate"), hidden, "down" in totals)
+        if self._values["alpha"] != 1:
+            hidden.div_(self._values["alpha"])
 
         is_first = not tokens.start
         if "down" in totals:
@@ -131,13 +136,50 @@ class _Backward:
         return [(torch.cat(weights), torch.cat(filled))]
 
 
-def block_gradients(
-    output_gradient: Tensor, tensors: dict[str, Tensor], activation: str, wanted: Collection[str]
+def _block_gradients(
+    output_gradient: Tensor, tensors: dict[str, Tensor], values: Values, wanted: Collection[str]
 ) -> dict[str, Tensor]:
     """`tensors` holds x as [tokens, hidden], the weights, and the biases ahead of the gating."""
     chunks = choose_chunks(len(tensors["x"]), tensors, wanted)
-    backward = _Backward(tensors, activation, wanted, chunks)
+    backward = _Accumulators(tensors, values, wanted, chunks)
     for tokens in chunks.tokens:
         for columns in chunks.columns:
             backward.add_chunk(output_gradient, tokens, columns)
     return {name: backward.totals.pop(name).to(output_gradient.dtype) for name in wanted}
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.size(-1))
+
+
+def _gradients(output_gradient: Tensor, values: Values, wanted: list[str]) -> dict[str, Tensor]:
+    x = values["x"]
+    tensors = {
+        name: each.dequantize(x.dtype) if isinstance(each, QuantizedTensor) else each
+        for name, each in values.items()
+        if isinstance(each, Tensor | QuantizedTensor)
+    }
+    # Each GEMM would otherwise copy these anew, as for the expanded gradient of a sum.
+    output_gradient, tensors["x"] = (_as_rows(each).contiguous() for each in (output_gradient, x))
+
+    in_block = [name for name in wanted if name != "norm_weight"]
+    norm = None
+    if "norm_weight" in tensors:
+        norm = RecomputedNorm(tensors["x"], tensors["norm_weight"], values["norm_eps"])
+        tensors["x"] = norm.result()
+        if "norm_weight" in wanted and "x" not in wanted:
+            in_block.append("x")
+    gradients = _block_gradients(output_gradient, tensors, values, in_block)
+    del tensors
+    if norm and "x" in gradients:
+        gradients["x"], gradients["norm_weight"] = norm.gradients(gradients["x"])
+    return gradients
+
+
+BACKWARD = Backward(
+    _gradients,
+    direct={
+        "down_bias": lambda gradient: _as_rows(gradient).sum(0).to(gradient.dtype),
+        "residual": lambda gradient: gradient,
+    },
+)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilepipe._group import Membership
 from tilepipe._quantized_tensor import QuantizedTensor, Weight
-from tilepipe._recipes import BLOCKS, scale_shape
+from tilepipe._recipes import RECIPES, scale_shape
 
 Weights = dict[str, Weight | None]
 
@@ -44,14 +44,16 @@ def join_shards(ranks: Membership, shards: Weights, dtype: torch.dtype | None) -
 
 def _without_tensor_scale(shard: Weight | None) -> Weight | None:
     """The same values. Each rank may have its own scale, which only blocks can tell apart."""
-    if not isinstance(shard, QuantizedTensor) or shard.recipe != "fp8_tensor":
+    if not isinstance(shard, QuantizedTensor):
         return shard
-    scales = shard.scales.expand(scale_shape("fp8_block", shard.shape))
+    if RECIPES[shard.recipe]["block"] != (None, None):
+        return QuantizedTensor._unchecked(shard.data, shard._wide_scales(), shard.recipe)
+    scales = shard._wide_scales().expand(scale_shape("fp8_block", shard.shape))
     return QuantizedTensor._unchecked(shard.data, scales, "fp8_block")
 
 
 def _block_across(shard: Weight | None, dim: int) -> int:
-    return (BLOCKS[shard.recipe][dim] or 1) if isinstance(shard, QuantizedTensor) else 1
+    return (RECIPES[shard.recipe]["block"][dim] or 1) if isinstance(shard, QuantizedTensor) else 1
 
 
 class _Joiner:
@@ -74,7 +76,7 @@ class _Joiner:
         return torch.cat(padded, dim)
 
     def join_quantized(self, shard: QuantizedTensor, dim: int, dtype: torch.dtype) -> Weight:
-        if block := BLOCKS[shard.recipe][dim]:
+        if block := RECIPES[shard.recipe]["block"][dim]:
             scales = self.join(shard.scales, dim, block)
         else:
             # A row's scale spans all ranks, so no recipe can hold one for each.

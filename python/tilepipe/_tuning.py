@@ -1,9 +1,8 @@
 """Tuning by measurement. It happens only here, never inside a call."""
 
 import dataclasses
-import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +10,11 @@ from typing import Any, Literal
 from torch import Tensor
 
 from tilepipe import _core
-from tilepipe._lowering import lower_chain, lower_mlp, lower_moe
+from tilepipe._devices import release_cached_memory
+from tilepipe._experts import MOE
+from tilepipe._layer import bind_parts, operation_for
+from tilepipe._library import Operation
+from tilepipe._operations import CHAIN, MLP
 from tilepipe._quantized_tensor import Weight
 
 
@@ -24,8 +27,8 @@ class TuneReport:
         choice: The winner's plan or cuBLASLt candidates, in words.
         tuned_us: The winner's time, which is never above `untuned_us`.
         untuned_us: The time of the choice that a call makes without tuning.
-        hopper_us: The time of the Hopper kernel's best plan, if any ran.
-        portable_us: The same for the portable kernel. A search takes one of the two.
+        hopper_us: The time of the best plan of the decode or the Hopper kernel, if any ran.
+        portable_us: The same for the portable kernel. A search gives one of the two.
         cublaslt_us: The best time of cuBLASLt, if it could run.
         candidates: How many were tried.
         rejected: Those that failed or gave a wrong result, and why.
@@ -35,7 +38,7 @@ class TuneReport:
 
     __module__ = "tilepipe"  # Pickles hold this name.
 
-    backend: Literal["hopper", "portable", "cublaslt"]
+    backend: Literal["decode", "hopper", "portable", "cublaslt"]
     choice: str
     tuned_us: float
     untuned_us: float
@@ -61,13 +64,15 @@ def tune(
     Later calls of the same shape and token count take it, in this process and in any that starts
     afterwards. It measures on random data of its own, so it writes none of the tensors. It blocks,
     usually for well under `budget_s`, and wants the GPU to itself. `options.kernel` limits the
-    search to one route. 16-bit, FP8 and MXFP8 weights each have winners of their own.
+    search to one route. With up to 64 tokens, a winner that was found under "hopper" or "cublaslt"
+    serves only calls that name their kernel. 16-bit, FP8 and MXFP8 weights each have winners of
+    their own.
 
     Raises:
         ValueError: On the CPU, during a graph capture, and with `max_sms` or `pipelined=False`.
             Also for weights that differ in precision, or that the route would dequantise.
     """
-    return _tune("tune", lower_mlp, (x, up, down), keywords, budget_s)
+    return _tune("tune", MLP, (x, up, down), keywords, budget_s)
 
 
 def tune_chain(
@@ -78,7 +83,23 @@ def tune_chain(
     **keywords: Any,
 ) -> TuneReport:
     """As `tune`, for the arguments of `chain`."""
-    return _tune("tune_chain", lower_chain, (x, weights), keywords, budget_s)
+    return _tune("tune_chain", CHAIN, (x, weights), keywords, budget_s)
+
+
+def tune_layer(
+    x: Tensor,
+    residual: Tensor | None,
+    *,
+    budget_s: float = _core.default_tune_budget_s,
+    **keywords: Any,
+) -> TuneReport:
+    """As `tune`, for the arguments of `layer`. All its weights must have one precision.
+
+    With more than 64 tokens each branch is tuned by itself, and the report is the block's.
+    """
+    others = {"options": keywords.pop("options", None)}
+    fields = bind_parts("tune_layer", (x, residual), keywords)
+    return _tune("tune_layer", operation_for(keywords["block"]), fields, others, budget_s)
 
 
 def tune_moe(
@@ -93,24 +114,23 @@ def tune_moe(
 ) -> TuneReport:
     """As `tune`, for the arguments of `moe`. It measures with a skewed routing of its own."""
     tensors = (x, gate_up, down, expert_ids, expert_weights)
-    return _tune("tune_moe", lower_moe, tensors, keywords, budget_s)
+    return _tune("tune_moe", MOE, tensors, keywords, budget_s)
 
 
 def _tune(
-    operation: str,
-    lower: Callable[..., _core.Call | _core.MoeCall],
+    caller: str,
+    operation: Operation[Any],
     arguments: tuple[object, ...],
     keywords: dict[str, Any],
     budget_s: object,
 ) -> TuneReport:
-    label = f"tilepipe.{operation}:"
-    try:
-        inspect.signature(lower).bind(*arguments, **keywords)
-    except TypeError as mismatch:
-        raise TypeError(f"{label} {mismatch}") from None
+    label = f"tilepipe.{caller}:"
+    values = operation.schema.bind(caller, arguments, keywords)
     if not isinstance(budget_s, Real) or isinstance(budget_s, bool):
         raise TypeError(f"{label} budget_s is {budget_s!r}, but must be a number")
-    fields = _core.tune(lower(*arguments, **keywords), float(budget_s))
+    call = operation.lower(values)
+    release_cached_memory()
+    fields = _core.tune(call, float(budget_s))
     if error := fields.pop("cache_error"):
         warnings.warn(f"{label} the winner serves this process only: {error}", stacklevel=3)
     fields["cache_file"] = Path(fields["cache_file"]) if fields["cache_file"] else None

@@ -1,42 +1,81 @@
+// The public operations: each validates its arguments, and hands them on.
 #include "tilepipe/operations.hpp"
 
-#include "api/dispatch.hpp"
-#include "api/usable_gpu.hpp"
-#include "cpu/backend.hpp"
-#include "cuda/gpu.hpp"
-#include "tilepipe/errors.hpp"
-
-#if TILEPIPE_HAS_CUDA
-#include "cuda/backend.hpp"
-#endif
+#include "backend/processor.hpp"
+#include "core/quantization.hpp"
+#include "program/prepared_call.hpp"
+#include "runtime/executor.hpp"
 
 namespace tilepipe {
 
 std::size_t workspace_size(const MlpArguments& arguments, const Execution& execution) {
-  return workspace_size(make_chain(arguments), execution);
-}
-
-std::size_t workspace_size(const ChainArguments& arguments, const Execution& execution) {
-  return workspace_size(make_chain(arguments), execution);
+  const auto work = make_chain(arguments);
+  return workspace_size(work, execution);
 }
 
 void mlp(const MlpArguments& arguments, const Execution& execution) {
-  run(make_chain(arguments), execution);
+  const auto work = make_chain(arguments);
+  run(work, execution);
+}
+
+std::size_t workspace_size(const ChainArguments& arguments, const Execution& execution) {
+  const auto work = make_chain(arguments);
+  return workspace_size(work, execution);
 }
 
 void chain(const ChainArguments& arguments, const Execution& execution) {
-  run(make_chain(arguments), execution);
+  const auto work = make_chain(arguments);
+  run(work, execution);
 }
 
-void check() {
-  std::string report;
-#if TILEPIPE_HAS_CUDA
-  if (const auto miss = gpu::take_missed_deadline()) report = "tilepipe: on the GPU, " + *miss;
-#endif
-  if (const auto miss = cpu::take_missed_deadline()) {
-    report += (report.empty() ? "tilepipe: on the CPU, " : ". On the CPU, ") + *miss;
-  }
-  if (!report.empty()) throw TimeoutError(report);
+std::size_t workspace_size(const LayerArguments& arguments, const Execution& execution) {
+  const auto work = make_layer(arguments);
+  return workspace_size(work, execution);
+}
+
+void layer(const LayerArguments& arguments, const Execution& execution) {
+  const auto work = make_layer(arguments);
+  run(work, execution);
+}
+
+std::size_t workspace_size(const MoeArguments& arguments, const Execution& execution) {
+  const auto work = make_experts(arguments);
+  return workspace_size(work, execution);
+}
+
+void moe(const MoeArguments& arguments, const Execution& execution) {
+  const auto work = make_experts(arguments);
+  run(work, execution);
+}
+
+std::size_t workspace_size(const GroupedGemmArguments& arguments, const Execution& execution) {
+  const auto work = make_groups(arguments);
+  return workspace_size(work, execution);
+}
+
+void grouped_gemm(const GroupedGemmArguments& arguments, const Execution& execution) {
+  const auto work = make_groups(arguments);
+  run(work, execution);
+}
+
+void quantize(const QuantizeArguments& arguments, const Execution& execution) {
+  QuantizeArguments call = arguments;
+  call.out.scales = with_strides(call.out.scales, call.out.bytes);
+  if (auto& other = call.transposed) other->scales = with_strides(other->scales, other->bytes);
+  validate(call);
+  execute("quantize", call, execution);
+}
+
+void dequantize(const DequantizeArguments& arguments, const Execution& execution) {
+  DequantizeArguments call = arguments;
+  call.scales = with_strides(call.scales, call.bytes);
+  validate(call);
+  execute("dequantize", call, execution);
+}
+
+std::vector<Partition> partitions(int count, int gpu) {
+  if (count < 1) refuse("partitions", "count is {}, but must be at least 1", count);
+  return gpu::split(count, gpu);
 }
 
 Device default_device() {

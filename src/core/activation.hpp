@@ -1,8 +1,11 @@
-// The activations, for kernels and host code. Each keeps NaN and stays finite for large inputs.
+// The activations, for kernels and host code: each one's name, function and derivative. Each keeps
+// NaN and stays finite for large inputs.
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
+#include "core/enumerators.hpp"
 #include "tilepipe/device/host_device.hpp"
 #include "tilepipe/types.hpp"
 
@@ -32,34 +35,143 @@ TILEPIPE_HOST_DEVICE float normal_cdf(float value) {
 #endif
 }
 
+struct ValueAndSlope {
+  float value;
+  float slope;
+};
+
+/// Of input * sigmoid(logit), where the logit changes with the input at `logit_slope`.
+TILEPIPE_HOST_DEVICE ValueAndSlope times_sigmoid(float input, float logit, float logit_slope) {
+#ifdef __CUDA_ARCH__
+  const float sigmoid = __fdividef(1.0F, 1.0F + __expf(-logit));
+#else
+  const float sigmoid = 1.0F / (1.0F + std::exp(-logit));
+#endif
+  const float bell = sigmoid * (1.0F - sigmoid);
+  // Far out the bell is zero, and what it multiplies may have overflowed.
+  return {input * sigmoid, bell > 0.0F ? sigmoid + input * logit_slope * bell : sigmoid};
+}
+
+struct ActivationTraits {
+  const char* name = nullptr;
+  /// The factor by which it multiplies a large input's relative error.
+  int error_gain = 1;
+  /// Kernels test for the highest first, which should be the commonest.
+  int priority = 0;
+};
+
+/// Each has kTraits, forward(), and backward(), which gives the derivative too.
+template <Activation>
+struct ActivationFunction;
+
+template <>
+struct ActivationFunction<Activation::kIdentity> {
+  static constexpr ActivationTraits kTraits{.name = "identity", .priority = 3};
+  static TILEPIPE_HOST_DEVICE float forward(float x) { return x; }
+  static TILEPIPE_HOST_DEVICE ValueAndSlope backward(float x) { return {x, 1.0F}; }
+};
+
+template <>
+struct ActivationFunction<Activation::kRelu> {
+  static constexpr ActivationTraits kTraits{"relu"};
+  /// fmaxf would turn NaN into zero.
+  static TILEPIPE_HOST_DEVICE float forward(float x) { return x < 0.0F ? 0.0F : x; }
+  static TILEPIPE_HOST_DEVICE ValueAndSlope backward(float x) {
+    return {forward(x), x <= 0.0F ? 0.0F : 1.0F};
+  }
+};
+
+template <>
+struct ActivationFunction<Activation::kRelu2> {
+  static constexpr ActivationTraits kTraits{.name = "relu2", .error_gain = 2};
+  static TILEPIPE_HOST_DEVICE float forward(float x) { return x < 0.0F ? 0.0F : x * x; }
+  static TILEPIPE_HOST_DEVICE ValueAndSlope backward(float x) {
+    return {forward(x), x < 0.0F ? 0.0F : 2.0F * x};
+  }
+};
+
+template <>
+struct ActivationFunction<Activation::kGelu> {
+  static constexpr ActivationTraits kTraits{"gelu"};
+  static TILEPIPE_HOST_DEVICE float forward(float x) { return x * normal_cdf(x); }
+  static TILEPIPE_HOST_DEVICE ValueAndSlope backward(float x) {
+    const float cdf = normal_cdf(x);
+    return {x * cdf, cdf + x * 0.39894228F * std::exp(-0.5F * (x * x))};
+  }
+};
+
+template <>
+struct ActivationFunction<Activation::kGeluTanh> {
+  static constexpr ActivationTraits kTraits{.name = "gelu_tanh", .priority = 1};
+  static TILEPIPE_HOST_DEVICE float forward(float x) {
+    const float half = 0.5F * x;
+    return half + half * fast_tanh(x * (0.79788456F + 0.035677408F * (x * x)));
+  }
+  static TILEPIPE_HOST_DEVICE ValueAndSlope backward(float x) {
+    return times_sigmoid(x, x * (1.59576912F + 0.071354816F * (x * x)),
+                         1.59576912F + 0.214064449F * (x * x));
+  }
+};
+
+template <>
+struct ActivationFunction<Activation::kSilu> {
+  static constexpr ActivationTraits kTraits{.name = "silu", .priority = 2};
+  static TILEPIPE_HOST_DEVICE float forward(float x) {
+    const float half = 0.5F * x;
+    return half + half * fast_tanh(half);
+  }
+  static TILEPIPE_HOST_DEVICE ValueAndSlope backward(float x) { return times_sigmoid(x, x, 1.0F); }
+};
+
+template <Activation kActivation>
+using ActivationConstant = std::integral_constant<Activation, kActivation>;
+
+/// Returns `visit(ActivationConstant<activation>{})`. Every list of the activations follows from
+/// it.
+template <typename Visit>
+TILEPIPE_HOST_DEVICE constexpr auto visit_activation(Activation activation, Visit visit) {
+  switch (activation) {
+    case Activation::kIdentity: break;
+    case Activation::kRelu: return visit(ActivationConstant<Activation::kRelu>{});
+    case Activation::kRelu2: return visit(ActivationConstant<Activation::kRelu2>{});
+    case Activation::kGelu: return visit(ActivationConstant<Activation::kGelu>{});
+    case Activation::kGeluTanh: return visit(ActivationConstant<Activation::kGeluTanh>{});
+    case Activation::kSilu: return visit(ActivationConstant<Activation::kSilu>{});
+  }
+  return visit(ActivationConstant<Activation::kIdentity>{});
+}
+
+constexpr ActivationTraits traits(Activation activation) {
+  return visit_activation(activation, [&](auto constant) {
+    return constant == activation ? ActivationFunction<constant.value>::kTraits
+                                  : ActivationTraits{};
+  });
+}
+
+inline constexpr auto kActivations = enumerators<Activation>();
+
 template <Activation kActivation>
 TILEPIPE_HOST_DEVICE float activate(float value) {
-  const float half = 0.5F * value;
-  if constexpr (kActivation == Activation::kRelu) {
-    return value < 0.0F ? 0.0F : value;  // fmaxf would turn NaN into zero.
-  } else if constexpr (kActivation == Activation::kRelu2) {
-    return value < 0.0F ? 0.0F : value * value;
-  } else if constexpr (kActivation == Activation::kGelu) {
-    return value * normal_cdf(value);
-  } else if constexpr (kActivation == Activation::kGeluTanh) {
-    return half + half * fast_tanh(value * (0.79788456F + 0.035677408F * (value * value)));
-  } else if constexpr (kActivation == Activation::kSilu) {
-    return half + half * fast_tanh(half);
-  } else {
-    return value;
-  }
+  return ActivationFunction<kActivation>::forward(value);
 }
 
 TILEPIPE_HOST_DEVICE float activate(Activation activation, float value) {
-  switch (activation) {
-    case Activation::kRelu: return activate<Activation::kRelu>(value);
-    case Activation::kRelu2: return activate<Activation::kRelu2>(value);
-    case Activation::kGelu: return activate<Activation::kGelu>(value);
-    case Activation::kGeluTanh: return activate<Activation::kGeluTanh>(value);
-    case Activation::kSilu: return activate<Activation::kSilu>(value);
-    case Activation::kIdentity: break;
-  }
-  return value;
+  return visit_activation(activation,
+                          [&](auto constant) { return activate<constant.value>(value); });
 }
+
+/// A GateClamp, ready to apply.
+struct ClampSteps {
+  GateClamp clamp = {};
+  float inverse_alpha = 1 / clamp.alpha;
+  bool is_needed = clamp != GateClamp{};
+
+  /// Gives the gate and up as the activation and the product take them. Both keep NaN.
+  TILEPIPE_HOST_DEVICE void apply(float& gate, float& up) const {
+    gate = clamp.alpha * (gate > clamp.limit ? clamp.limit : gate);
+    up = up > clamp.limit ? clamp.limit : up;
+    up = ((up < -clamp.limit ? -clamp.limit : up) + clamp.up_offset) * inverse_alpha;
+  }
+};
 
 }  // namespace tilepipe

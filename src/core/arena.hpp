@@ -12,6 +12,8 @@ namespace tilepipe {
 /// the call share their code.
 class Arena {
  public:
+  static constexpr std::size_t kAlignment = 256;
+
   explicit Arena(void* base = nullptr)
       : start_(round_up(reinterpret_cast<std::uintptr_t>(base), kAlignment)) {}
 
@@ -32,8 +34,6 @@ class Arena {
   [[nodiscard]] std::size_t bytes_needed() const { return used_ == 0 ? 0 : used_ + kAlignment; }
 
  private:
-  static constexpr std::size_t kAlignment = 256;
-
   std::uintptr_t start_;
   std::size_t used_ = 0;
 };

@@ -7,7 +7,8 @@
 #include <span>
 #include <string_view>
 
-#include "tilepipe/operations.hpp"
+#include "core/formats.hpp"
+#include "tilepipe/layer.hpp"
 
 namespace tilepipe {
 
@@ -15,13 +16,6 @@ inline constexpr int kMaxLayers = 8;
 inline constexpr std::int64_t kElementBytes = 2;
 /// Tile coordinates are 32-bit, with room for a tile that hangs over the edge.
 inline constexpr std::int64_t kMaxExtent = INT32_MAX - 1023;
-
-/// How a layer multiplies.
-enum class Precision : std::uint8_t {
-  k16Bit,
-  kFp8,    ///< Weights with FP32 scales, by E4M3 activations with TokenScales.
-  kMxfp8,  ///< Weights expanded exactly, by 16-bit activations.
-};
 
 /// Row r of the weight has the scale of row first_row + r * row_step of the stored matrix, which
 /// for experts holds both the gate and up.
@@ -31,13 +25,8 @@ struct WeightScales {
   int row_step = 1;
 };
 
-inline Precision precision_of(const std::optional<WeightScales>& weight) {
-  if (!weight) return Precision::k16Bit;
-  return weight->scales.recipe == Recipe::kMxfp8 ? Precision::kMxfp8 : Precision::kFp8;
-}
-
-constexpr std::int64_t bytes_per_weight(Precision precision) {
-  return precision == Precision::k16Bit ? kElementBytes : 1;
+inline MainLoop main_loop_of(const std::optional<WeightScales>& weight) {
+  return weight ? traits(weight->scales.recipe).main_loop : MainLoop::k16Bit;
 }
 
 /// act(weight(v) + bias), or act(gate(v) + gate_bias) * (weight(v) + bias) with a gate.
@@ -51,8 +40,9 @@ struct Layer {
   /// With these, `weight` and `gate` are views of bytes.
   std::optional<WeightScales> scales = std::nullopt;
   std::optional<WeightScales> gate_scales = std::nullopt;
+  GateClamp clamp = {};
 
-  [[nodiscard]] Precision precision() const { return precision_of(scales); }
+  [[nodiscard]] MainLoop main_loop() const { return main_loop_of(scales); }
 };
 
 /// A call whose operands have been validated.
@@ -65,8 +55,7 @@ struct Chain {
   std::optional<ConstMatrix> residual = std::nullopt;
   Matrix out = {};
   /// The first layer takes the RMSNorm of x.
-  std::optional<ConstVector> norm_weight = std::nullopt;
-  float norm_eps = 0;
+  std::optional<Norm> norm = std::nullopt;
 
   [[nodiscard]] std::span<const Layer> layers() const {
     return std::span(layer_storage).first(layer_count);

@@ -18,41 +18,16 @@ int choice_weight_bytes(const Choices& choices) {
   return choices.has_fp32_weights ? 4 : 2;
 }
 
-/// Calls `visit(name, view)` for a view of the memory of each operand but x and out.
-template <typename Visit>
-void for_each_extent(const Experts& experts, Visit visit) {
-  const Choices& choices = experts.choices;
-  visit("expert_ids", extent_of(choices.ids, id_bytes(choices)));
-  visit("expert_weights", extent_of(choices.weights, choice_weight_bytes(choices)));
-  for (int index = 0; index < 2; ++index) {
-    const Layer& layer = experts.chain.layers()[index];
-    const ExpertStrides& strides = experts.strides[index];
-    const std::string_view name = index == 0 ? "gate_up" : "down";
-    const std::int64_t bytes = bytes_per_weight(layer.scales);
-    visit(name, extent_of(layer.weight, bytes, experts.count, strides.weight));
-    if (layer.gate) visit(name, extent_of(*layer.gate, bytes, experts.count, strides.gate));
-    if (const auto& scales = layer.scales) {  // Up's rows come last, so this covers the gate's.
-      visit(name,
-            extent_of(scale_view(layer.weight, *scales), bytes_per_scale(scales->scales.recipe),
-                      experts.count, scales->scales.matrix_stride));
-    }
-    for (const auto& bias : {layer.bias, layer.gate_bias}) {
-      if (bias)
-        visit("a bias", extent_of(as_row(*bias), kElementBytes, experts.count, strides.bias));
-    }
-  }
-}
-
 void check_weights(const Validator& check, std::string_view name, const ConstMatrices& all,
                    const std::optional<ConstScales>& given) {
   const std::optional<WeightScales> scales = weight_scales(given, first_of(all));
-  const std::int64_t bytes = bytes_per_weight(scales);
+  const std::int64_t bytes = storage_bytes(scales);
   check.require_view(name, all.count == 0 ? ConstMatrix{} : first_of(all), bytes);
   check.require_view(
       name, {all.data, all.count, is_empty(first_of(all)) ? 0 : 1, all.matrix_stride}, bytes);
   if (scales) check.require_scales(name, first_of(all), *scales, all.count);
   if (all.count > kMaxExperts)
-    refuse("moe", "{} has {} experts, but may have {}", name, all.count, kMaxExperts);
+    refuse(check.operation(), "{} has {} experts, but may have {}", name, all.count, kMaxExperts);
 }
 
 void check_choices(const Validator& check, const Choices& choices, std::int64_t tokens) {
@@ -69,16 +44,11 @@ void check_choices(const Validator& check, const Choices& choices, std::int64_t 
   }
 }
 
-void check_clamp(const MoeArguments& arguments) {
-  const auto& [limit, alpha, up_offset] = arguments.clamp;
-  if (!(limit > 0) || !std::isnormal(alpha) || alpha < 0 || !std::isfinite(up_offset)) {
-    refuse("moe",
-           "limit is {}, alpha {} and up_offset {}, but the first two must be positive and the "
-           "last two finite",
-           limit, alpha, up_offset);
-  }
+void check_clamp(const Validator& check, const MoeArguments& arguments) {
+  check.clamp(arguments.clamp);
   if (!arguments.gated && (arguments.interleaved || arguments.clamp != GateClamp{})) {
-    refuse("moe", "gated is false, but interleaved, limit, alpha and up_offset need a gate");
+    refuse(check.operation(),
+           "gated is false, but interleaved, limit, alpha and up_offset need a gate");
   }
 }
 
@@ -91,7 +61,7 @@ Layer split_gate_from_up(const MoeArguments& arguments) {
     return WeightScales{with_strides(*arguments.gate_up_scales, arguments.gate_up),
                         static_cast<int>(row), static_cast<int>(step)};
   };
-  const std::int64_t bytes = bytes_per_weight(scales_from(0));
+  const std::int64_t bytes = storage_bytes(scales_from(0));
   const auto weight_from = [&](std::int64_t row) {
     const ConstMatrices& all = arguments.gate_up;
     return ConstMatrix{moved_by(all.data, row * all.row_stride * bytes), rows, all.columns,
@@ -117,9 +87,34 @@ Layer split_gate_from_up(const MoeArguments& arguments) {
 
 }  // namespace
 
+void for_each_extent(const Experts& experts,
+                     const std::function<void(std::string_view, const ConstMatrix&)>& visit) {
+  const Choices& choices = experts.choices;
+  visit("expert_ids", extent_of(choices.ids, id_bytes(choices)));
+  visit("expert_weights", extent_of(choices.weights, choice_weight_bytes(choices)));
+  visit("expert_map", extent_of(as_row(choices.map), sizeof(std::int32_t)));
+  for (int index = 0; index < 2; ++index) {
+    const Layer& layer = experts.chain.layers()[index];
+    const ExpertStrides& strides = experts.strides[index];
+    const std::string_view name = index == 0 ? "gate_up" : "down";
+    const std::int64_t bytes = storage_bytes(layer.scales);
+    visit(name, extent_of(layer.weight, bytes, experts.count, strides.weight));
+    if (layer.gate) visit(name, extent_of(*layer.gate, bytes, experts.count, strides.gate));
+    if (const auto& scales = layer.scales) {  // Up's rows come last, so this covers the gate's.
+      visit(name,
+            extent_of(scale_view(layer.weight, *scales), bytes_per_scale(scales->scales.recipe),
+                      experts.count, scales->scales.matrix_stride));
+    }
+    for (const auto& bias : {layer.bias, layer.gate_bias}) {
+      if (bias)
+        visit("a bias", extent_of(as_row(*bias), kElementBytes, experts.count, strides.bias));
+    }
+  }
+}
+
 Layer Experts::layer_of(int expert, int layer) const {
   Layer own = chain.layers()[layer];
-  const std::int64_t bytes = bytes_per_weight(own.scales);
+  const std::int64_t bytes = storage_bytes(own.scales);
   own.weight.data = moved_by(own.weight.data, expert * strides[layer].weight * bytes);
   if (own.gate) own.gate->data = moved_by(own.gate->data, expert * strides[layer].gate * bytes);
   for (auto* bias : {&own.bias, &own.gate_bias}) {
@@ -135,25 +130,19 @@ Layer Experts::layer_of(int expert, int layer) const {
   return own;
 }
 
-Experts make_experts(const MoeArguments& arguments) {
+Experts make_unrouted_experts(const Validator& check, const MoeArguments& arguments,
+                              std::int64_t inputs) {
   const ConstMatrices& gate_up = arguments.gate_up;
   const ConstMatrices& down = arguments.down;
-  const Validator check("moe", arguments.dtype, arguments.activation, arguments.out);
-  check.input("x", arguments.x, /*may_be_out=*/true);
-  if (arguments.x.rows * round_up(arguments.x.columns, 64) > kMaxGatheredElements) {
-    refuse("moe", "x is [{}, {}], but must be smaller than 64 GiB", arguments.x.rows,
-           arguments.x.columns);
-  }
   check_weights(check, "gate_up", gate_up, arguments.gate_up_scales);
   check_weights(check, "down", down, arguments.down_scales);
   const std::int64_t rows = down.columns * (arguments.gated ? 2 : 1);
-  if (gate_up.count != down.count || gate_up.rows != rows ||
-      gate_up.columns != arguments.x.columns) {
-    refuse("moe",
+  if (gate_up.count != down.count || gate_up.rows != rows || gate_up.columns != inputs) {
+    refuse(check.operation(),
            "gate_up is [{}, {}, {}], but must be [{}, {}, {}] to take x and feed down, which is "
            "[{}, {}, {}]",
-           gate_up.count, gate_up.rows, gate_up.columns, down.count, rows, arguments.x.columns,
-           down.count, down.rows, down.columns);
+           gate_up.count, gate_up.rows, gate_up.columns, down.count, rows, inputs, down.count,
+           down.rows, down.columns);
   }
   const auto check_bias = [&](std::string_view name, const std::optional<ConstMatrix>& bias,
                               std::int64_t size) {
@@ -163,30 +152,41 @@ Experts make_experts(const MoeArguments& arguments) {
   };
   check_bias("gate_up_bias", arguments.gate_up_bias, rows);
   check_bias("down_bias", arguments.down_bias, down.rows);
-  const Choices choices{arguments.expert_ids, arguments.expert_weights, arguments.id_type,
-                        arguments.has_fp32_weights};
-  check_choices(check, choices, arguments.x.rows);
-  check_clamp(arguments);
-  check.shape("out", arguments.out, arguments.x.rows, down.rows, kResultShape);
+  check_clamp(check, arguments);
+  const Choices choices{.has_map = arguments.expert_map.has_value(),
+                        .map = arguments.expert_map.value_or(ConstVector{})};
+  check.require_view("expert_map", as_row(choices.map), sizeof(std::int32_t));
 
   Layer second{.weight = first_of(down),
                .scales = weight_scales(arguments.down_scales, first_of(down))};
   if (const auto& bias = arguments.down_bias)
     second.bias = ConstVector{bias->data, down.rows, bias->column_stride};
-  const Experts experts{{"moe",
-                         arguments.dtype,
-                         arguments.x,
-                         {split_gate_from_up(arguments), second},
-                         2,
-                         std::nullopt,
-                         arguments.out},
-                        static_cast<int>(down.count),
-                        {ExpertStrides{gate_up.matrix_stride, gate_up.matrix_stride,
-                                       arguments.gate_up_bias.value_or(ConstMatrix{}).row_stride},
-                         ExpertStrides{down.matrix_stride, 0,
-                                       arguments.down_bias.value_or(ConstMatrix{}).row_stride}},
-                        choices,
-                        arguments.clamp};
+  Layer first = split_gate_from_up(arguments);
+  first.clamp = arguments.clamp;
+  return {{check.operation(), arguments.dtype, {}, {first, second}, 2},
+          static_cast<int>(down.count),
+          {ExpertStrides{gate_up.matrix_stride, gate_up.matrix_stride,
+                         arguments.gate_up_bias.value_or(ConstMatrix{}).row_stride},
+           ExpertStrides{down.matrix_stride, 0,
+                         arguments.down_bias.value_or(ConstMatrix{}).row_stride}},
+          choices};
+}
+
+Experts make_experts(const MoeArguments& arguments) {
+  const Validator check("moe", arguments.dtype, arguments.activation, arguments.out);
+  check.input("x", arguments.x, /*may_be_out=*/true);
+  if (!can_gather(arguments.x.rows, arguments.x.columns)) {
+    refuse("moe", "x is [{}, {}], but must be smaller than 64 GiB", arguments.x.rows,
+           arguments.x.columns);
+  }
+  Experts experts = make_unrouted_experts(check, arguments, arguments.x.columns);
+  experts.chain.x = arguments.x;
+  experts.chain.out = arguments.out;
+  Choices& choices = experts.choices;
+  choices = {arguments.expert_ids,       arguments.expert_weights, arguments.id_type,
+             arguments.has_fp32_weights, choices.has_map,          choices.map};
+  check_choices(check, choices, arguments.x.rows);
+  check.result(arguments.x.rows, arguments.down.rows);
   for_each_extent(experts,
                   [&](std::string_view name, const ConstMatrix& view) { check.apart(name, view); });
   return experts;
@@ -204,6 +204,18 @@ ExpertShape shape_of(const Experts& experts) {
   ExpertShape shape{shape_of(experts.chain), experts.count, experts.top_k()};
   shape.chain.layer_storage[0].scattered_gate = false;  // No plan for experts minds.
   return shape;
+}
+
+double ExpertShape::expected_experts() const {
+  const double share = std::min(1.0, static_cast<double>(top_k) / experts);
+  return experts * (1 - std::pow(1 - share, static_cast<double>(chain.tokens)));
+}
+
+ChainShape decode_shape_of(const ExpertShape& shape) {
+  ChainShape chain = shape.chain;
+  const auto experts = static_cast<int>(std::lround(shape.expected_experts()));
+  chain.layer_storage[0].output_experts = chain.layer_storage[1].input_experts = experts;
+  return chain;
 }
 
 }  // namespace tilepipe

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <vector>
 
+#include "core/passes.hpp"
 #include "core/quantized_weight.hpp"
 #include "core/shape.hpp"
-#include "core/staging.hpp"
 #include "tilepipe/device/host_device.hpp"
 #include "tilepipe/experts.hpp"
 
@@ -15,6 +16,9 @@ namespace tilepipe {
 inline constexpr int kMaxExperts = 2048;
 /// In x with its padding. The gather counts pieces of 16 bytes in 32 bits.
 inline constexpr std::int64_t kMaxGatheredElements = (std::int64_t{1} << 35) - 8;
+inline bool can_gather(std::int64_t tokens, std::int64_t columns) {
+  return tokens * round_up(columns, 64) <= kMaxGatheredElements;
+}
 /// Sorted rows and their padding are numbered in 32 bits.
 inline constexpr std::int64_t kMaxSlots = std::int64_t{1} << 30;
 
@@ -24,13 +28,18 @@ struct Choices {
   ConstMatrix weights = {};
   IdType id_type = IdType::kInt32;
   bool has_fp32_weights = false;
+  bool has_map = false;
+  ConstVector map = {};
 
   /// The slot's expert, or -1 if it is skipped.
   [[nodiscard]] TILEPIPE_HOST_DEVICE int expert(int token, int choice, int experts) const {
     const std::int64_t at = token * ids.row_stride + choice * ids.column_stride;
-    const std::int64_t id = id_type == IdType::kInt64
-                                ? static_cast<const std::int64_t*>(ids.data)[at]
-                                : static_cast<const std::int32_t*>(ids.data)[at];
+    std::int64_t id = id_type == IdType::kInt64 ? static_cast<const std::int64_t*>(ids.data)[at]
+                                                : static_cast<const std::int32_t*>(ids.data)[at];
+    if (has_map) {
+      id = id >= 0 && id < map.size ? static_cast<const std::int32_t*>(map.data)[id * map.stride]
+                                    : -1;
+    }
     return id >= 0 && id < experts ? static_cast<int>(id) : -1;
   }
 
@@ -55,7 +64,6 @@ struct Experts {
   int count = 0;
   std::array<ExpertStrides, 2> strides = {};
   Choices choices = {};
-  GateClamp clamp = {};
 
   [[nodiscard]] int top_k() const { return static_cast<int>(choices.ids.columns); }
   [[nodiscard]] Layer layer_of(int expert, int layer) const;
@@ -67,6 +75,8 @@ struct ExpertShape {
   int experts = 0;
   int top_k = 0;
 
+  /// The routing is not known on the host, so this takes every token to draw its experts evenly.
+  [[nodiscard]] double expected_experts() const;
   [[nodiscard]] std::int64_t slots() const { return chain.tokens * top_k; }
   friend bool operator==(const ExpertShape&, const ExpertShape&) = default;
 };
@@ -75,30 +85,19 @@ struct ExpertShape {
 Experts make_experts(const MoeArguments& arguments);
 std::vector<Chain> make_groups(const GroupedGemmArguments& arguments);
 
+class Validator;
+/// The same for all but `x`, the ids and the experts' weights in the sum, which are left empty.
+Experts make_unrouted_experts(const Validator& check, const MoeArguments& arguments,
+                              std::int64_t inputs);
+/// Calls `visit(name, view)` for a view of the memory of each operand but x and out.
+void for_each_extent(const Experts& experts,
+                     const std::function<void(std::string_view, const ConstMatrix&)>& visit);
+
 void validate_workspace(const Experts& experts, const Workspace& workspace, std::size_t needed);
 
 ExpertShape shape_of(const Experts& experts);
 
-/// As StagedChain, for every expert.
-struct StagedExperts {
-  Experts experts;
-  std::vector<Copy> before = {};
-  std::optional<Copy> after = std::nullopt;
-  /// Runs on its own, before the sort. Its target is the chain's x.
-  std::optional<RowNorm> norm = std::nullopt;
-  Expansions expansions = {};  ///< They run first.
-};
-
-/// There must be an expert, a slot and an output column. Quantised weights are expanded unless the
-/// route takes them, and can take both layers in one precision.
-StagedExperts stage_operands(const Experts& experts, bool takes_quantized, Arena& arena);
-
-/// The gate and up as the activation and the product take them. Both keep NaN.
-TILEPIPE_HOST_DEVICE void apply(const GateClamp& clamp, float inverse_alpha, float& gate,
-                                float& up) {
-  gate = clamp.alpha * (gate > clamp.limit ? clamp.limit : gate);
-  up = up > clamp.limit ? clamp.limit : up;
-  up = ((up < -clamp.limit ? -clamp.limit : up) + clamp.up_offset) * inverse_alpha;
-}
+/// Experts as the decode kernel sees them: one block that is as wide as all the chosen ones.
+ChainShape decode_shape_of(const ExpertShape& shape);
 
 }  // namespace tilepipe

@@ -22,19 +22,11 @@ inline constexpr std::uint32_t kFloatNanBits = 0x7FC00000;
 inline constexpr float kLeastScale = 0x1p-126F;
 
 TILEPIPE_HOST_DEVICE std::uint32_t bits_of(float value) {
-#ifdef __CUDA_ARCH__
-  return __float_as_uint(value);
-#else
   return std::bit_cast<std::uint32_t>(value);
-#endif
 }
 
 TILEPIPE_HOST_DEVICE float float_of(std::uint32_t bits) {
-#ifdef __CUDA_ARCH__
-  return __uint_as_float(bits);
-#else
   return std::bit_cast<float>(bits);
-#endif
 }
 
 /// Magnitudes compare as these integers do, with NaN above infinity. fmaxf would drop NaN.

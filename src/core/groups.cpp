@@ -18,7 +18,7 @@ std::vector<Chain> make_groups(const GroupedGemmArguments& arguments) {
     check.input("the input", inputs[i], /*may_be_out=*/true);
     const Layer layer{.weight = weights[i], .scales = scales_at(kOperation, scales, weights, i)};
     check.weight("the weight", weights[i], layer.scales, "the input", inputs[i].columns);
-    check.shape("out", outs[i], inputs[i].rows, weights[i].rows, kResultShape);
+    check.result(inputs[i].rows, weights[i].rows);
     groups.push_back({kOperation, dtype, inputs[i], {layer}, 1, std::nullopt, outs[i]});
   }
   for (std::size_t i = 0; i < inputs.size(); ++i) {

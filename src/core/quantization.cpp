@@ -4,8 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
-#include <numeric>
 #include <vector>
 
 #include "core/arithmetic.hpp"
@@ -29,23 +27,8 @@ class StackValidator {
   void add(std::string_view name, const ConstMatrices& view, int element_bytes, Use use) {
     const Triple sizes = sizes_of(view);
     const Triple strides{view.matrix_stride, view.row_stride, view.column_stride};
-    if (std::ranges::min(sizes) < 0 || std::ranges::max(sizes) > kMaxExtent) {
-      refuse(operation_, "{} is [{}], but sizes must be from 0 to {}", name, fmt::join(sizes, ", "),
-             kMaxExtent);
-    }
-    if (std::ranges::min(sizes) == 0) return;
-    const double steps = std::inner_product(
-        sizes.begin(), sizes.end(), strides.begin(), 0.0, std::plus(),
-        [](auto size, auto stride) { return static_cast<double>(size - 1) * stride; });
-    if (std::ranges::min(strides) < 0 || steps > kMaxSpanElements) {
-      refuse(operation_, "{} has strides [{}], which must not be negative or overflow", name,
-             fmt::join(strides, ", "));
-    }
+    if (!require_strided(operation_, name, view.data, sizes, strides, element_bytes)) return;
     const auto begin = reinterpret_cast<std::uintptr_t>(view.data);
-    if (begin == 0 || begin % element_bytes != 0) {
-      refuse(operation_, "{} starts at {}, but needs a multiple of {} that is not null", name,
-             view.data, element_bytes);
-    }
     if (use == kWritten && !is_nested(sizes, strides)) {
       refuse(operation_, "{} is [{}] with strides [{}], but must not overlap itself", name,
              fmt::join(sizes, ", "), fmt::join(strides, ", "));
@@ -64,15 +47,12 @@ class StackValidator {
 
   /// `bytes` must have been added.
   void add(std::string_view name, const ConstScales& scales, const ConstMatrices& bytes, Use use) {
-    if (scales.recipe > Recipe::kMxfp8 || scales.format > Fp8Format::kE5M2) {
-      refuse(operation_, "recipe {} or format {} of {} is not a known value",
-             static_cast<int>(scales.recipe), static_cast<int>(scales.format), name);
-    }
+    require_known(operation_, name, scales);
     const ScaleGrid grid = scale_grid(scales.recipe, bytes.rows, bytes.columns);
     add(name,
         {scales.data, bytes.count, grid.rows, grid.columns, scales.matrix_stride, scales.row_stride,
          scales.column_stride},
-        scales.recipe == Recipe::kMxfp8 ? 1 : sizeof(float), use);
+        traits(scales.recipe).scale_bytes(), use);
   }
 
   void require_shape(std::string_view name, const ConstMatrices& view, const ConstMatrices& like,
@@ -115,11 +95,10 @@ class StackValidator {
 }  // namespace
 
 ScaleGrid scale_grid(Recipe recipe, std::int64_t rows, std::int64_t columns) {
-  const auto blocks = [](std::int64_t size, int shift) -> std::int64_t {
-    return shift == fp8::kWholeShift ? 1 : ceil_div(size, std::int64_t{1} << shift);
+  const auto blocks = [](std::int64_t size, std::int64_t side) {
+    return side == kWhole ? 1 : ceil_div(size, side);
   };
-  const fp8::BlockShifts shifts = fp8::shifts_of(recipe);
-  return {blocks(rows, shifts.row_shift), blocks(columns, shifts.column_shift)};
+  return {blocks(rows, traits(recipe).block_rows), blocks(columns, traits(recipe).block_columns)};
 }
 
 void validate(const QuantizeArguments& arguments) {
@@ -131,8 +110,13 @@ void validate(const QuantizeArguments& arguments) {
   views.add("out.scales", out.scales, out.bytes, StackValidator::kWritten);
   if (!transposed) return;
   for (const Recipe recipe : {out.scales.recipe, transposed->scales.recipe}) {
-    if (recipe == Recipe::kMxfp8) continue;
-    refuse("quantize", "recipe is {}, but must be mxfp8 to give the transpose too", name(recipe));
+    if (traits(recipe).has_transpose()) continue;
+    std::vector<std::string_view> able;
+    for (const Recipe other : kRecipes) {
+      if (traits(other).has_transpose()) able.push_back(name(other));
+    }
+    refuse("quantize", "recipe is {}, but must be {} to give the transpose too", name(recipe),
+           fmt::join(able, " or "));
   }
   views.require_shape("transposed.bytes", transposed->bytes,
                       {nullptr, source.count, source.columns, source.rows},

@@ -15,9 +15,8 @@ struct Quantization {
   friend bool operator==(const Quantization&, const Quantization&) = default;
 };
 
-inline Precision precision_of(const std::optional<Quantization>& kind) {
-  if (!kind) return Precision::k16Bit;
-  return kind->recipe == Recipe::kMxfp8 ? Precision::kMxfp8 : Precision::kFp8;
+inline MainLoop main_loop_of(const std::optional<Quantization>& kind) {
+  return kind ? traits(kind->recipe).main_loop : MainLoop::k16Bit;
 }
 
 inline WideType wide_type(DType dtype) {

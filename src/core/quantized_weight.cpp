@@ -1,5 +1,6 @@
 #include "core/quantized_weight.hpp"
 
+#include "core/quantization.hpp"
 #include "core/view.hpp"
 
 namespace tilepipe {
@@ -26,8 +27,7 @@ ConstMatrices expand(const ConstMatrices& bytes, const ConstScales& scales, DTyp
       all.data,      bytes.count, bytes.rows, bytes.columns, bytes.rows * all.row_stride,
       all.row_stride};
   if (!is_empty(all)) {
-    expansions.push_back(
-        {bytes, scales, dtype == DType::kBFloat16 ? WideType::kBFloat16 : WideType::kFloat16, out});
+    expansions.push_back({bytes, scales, wide_type(dtype), out});
   }
   return out;
 }

@@ -31,12 +31,13 @@ inline std::optional<WeightScales> weight_scales(const std::optional<ConstScales
   return scales ? std::optional(WeightScales{with_strides(*scales, weight)}) : std::nullopt;
 }
 
-inline std::int64_t bytes_per_weight(const std::optional<WeightScales>& scales) {
-  return bytes_per_weight(precision_of(scales));
+/// The size of an element of the weight's view.
+inline std::int64_t storage_bytes(const std::optional<WeightScales>& scales) {
+  return traits(main_loop_of(scales)).storage_bytes();
 }
 
 inline std::int64_t bytes_per_scale(Recipe recipe) {
-  return recipe == Recipe::kMxfp8 ? 1 : sizeof(float);
+  return traits(recipe).scale_bytes();
 }
 
 /// The scales of the stored matrix, down to those of the weight's last row.

@@ -8,8 +8,14 @@
 
 namespace tilepipe::fp8 {
 
-inline constexpr int kBlockSide = 128;
-inline constexpr int kMxValues = 32;
+// Here and in the quantisers a value is one byte times one scale.
+static_assert(std::ranges::all_of(kRecipes, [](Recipe recipe) {
+  const FormatTraits format = traits(recipe);
+  return format.bits == 8 && !format.has_zero_points && !format.has_tensor_scale;
+}));
+
+inline constexpr int kBlockSide = traits(traits(MainLoop::kFp8).typical_recipe).block_rows;
+inline constexpr int kMxValues = traits(traits(MainLoop::kMxfp8).typical_recipe).block_columns;
 
 /// The values that share a scale are 2^row_shift x 2^column_shift.
 struct BlockShifts {
@@ -17,13 +23,8 @@ struct BlockShifts {
   int column_shift;
 };
 
-inline constexpr int kWholeShift = 31;  ///< No size reaches 2^31.
-
 TILEPIPE_HOST_DEVICE constexpr BlockShifts shifts_of(Recipe recipe) {
-  static_assert(kBlockSide == 1 << 7 && kMxValues == 1 << 5);
-  if (recipe == Recipe::kFp8Tensor) return {kWholeShift, kWholeShift};
-  if (recipe == Recipe::kFp8Row) return {0, kWholeShift};
-  return recipe == Recipe::kFp8Block ? BlockShifts{7, 7} : BlockShifts{0, 5};
+  return {trait<&FormatTraits::row_shift>(recipe), trait<&FormatTraits::column_shift>(recipe)};
 }
 
 TILEPIPE_HOST_DEVICE constexpr int bytes_of(WideType type) {
@@ -55,9 +56,14 @@ TILEPIPE_HOST_DEVICE std::int64_t scale_offset(const ConstScales& scales, Positi
 
 TILEPIPE_HOST_DEVICE float scale_of(const ConstScales& scales, Position at) {
   const std::int64_t offset = scale_offset(scales, at);
-  return scales.recipe == Recipe::kMxfp8
+  return trait<&FormatTraits::scale_type>(scales.recipe) == ScaleType::kE8M0
              ? decode_e8m0(static_cast<const std::uint8_t*>(scales.data)[offset])
              : static_cast<const float*>(scales.data)[offset];
+}
+
+TILEPIPE_HOST_DEVICE float scale_of(const WeightScales& weight, std::int64_t row,
+                                    std::int64_t column) {
+  return scale_of(weight.scales, {0, weight.first_row + row * weight.row_step, column});
 }
 
 /// A quantised weight's value, in FP32.
@@ -66,7 +72,7 @@ TILEPIPE_HOST_DEVICE float value_of(const ConstMatrix& weight, const WeightScale
   const auto* bytes = static_cast<const std::uint8_t*>(weight.data);
   return decode(scales.scales.format,
                 bytes[row * weight.row_stride + column * weight.column_stride]) *
-         scale_of(scales.scales, {0, scales.first_row + row * scales.row_step, column});
+         scale_of(scales, row, column);
 }
 
 }  // namespace tilepipe::fp8

@@ -1,6 +1,5 @@
 #include "core/shape.hpp"
 
-#include "core/staging.hpp"
 #include "core/view.hpp"
 
 namespace tilepipe {
@@ -15,6 +14,14 @@ std::size_t ChainShapeHash::operator()(const ChainShape& shape) const {
   return hash;
 }
 
+bool is_read_transposed(const Layer& layer) {
+  const auto only_transposed = [](const ConstMatrix& weight) {
+    return !has_aligned_rows(weight) && has_aligned_rows(weight.transposed());
+  };
+  return !layer.scales && only_transposed(layer.weight) &&
+         (!layer.gate || only_transposed(*layer.gate));
+}
+
 ChainShape shape_of(const Chain& chain) {
   ChainShape shape{.tokens = chain.x.rows};
   for (const Layer& layer : chain.layers()) {
@@ -23,15 +30,25 @@ ChainShape shape_of(const Chain& chain) {
         layer.gate.has_value(), is_read_transposed(layer),
         layer.activation,       layer.gate && !is_one_stride_apart(*layer.gate, layer.weight)};
   }
-  return with_precision(shape, chain.layer_storage[0].precision());
+  return with_main_loop(shape, chain.layer_storage[0].main_loop());
 }
 
-ChainShape with_precision(ChainShape shape, Precision precision) {
+ChainShape decode_shape_of(const Chain& chain) {
+  ChainShape shape = shape_of(chain);
+  for (int index = 0; index < chain.layer_count; ++index) {
+    shape.layer_storage[index].main_loop = chain.layers()[index].main_loop();
+    shape.layer_storage[index].transposed = is_read_transposed(chain.layers()[index]);
+  }
+  return shape;
+}
+
+ChainShape with_main_loop(ChainShape shape, MainLoop main_loop) {
   for (int index = 0; index < shape.layer_count; ++index) {
     LayerShape& layer = shape.layer_storage[index];
-    layer.precision = precision;
-    layer.quantizes_output = precision == Precision::kFp8 && index + 1 < shape.layer_count;
-    if (precision != Precision::k16Bit) layer.transposed = layer.scattered_gate = false;
+    layer.main_loop = main_loop;
+    layer.quantizes_output =
+        traits(main_loop).quantizes_activations() && index + 1 < shape.layer_count;
+    if (traits(main_loop).is_quantized()) layer.transposed = layer.scattered_gate = false;
   }
   return shape;
 }
@@ -57,8 +74,7 @@ double fewest_bytes(const ChainShape& shape) {
   const auto layers = shape.layers();
   std::int64_t bytes =
       shape.tokens * (layers.front().inputs + layers.back().outputs) * kElementBytes;
-  for (const LayerShape& layer : layers)
-    bytes += layer.inputs * layer.weight_rows() * bytes_per_weight(layer.precision);
+  for (const LayerShape& layer : layers) bytes += layer.weight_bytes();
   return static_cast<double>(bytes);
 }
 

@@ -28,12 +28,19 @@ struct LayerShape {
   Link link = Link::kNone;
   /// Its output leaves through links rather than through the workspace.
   bool has_outlets = false;
-  /// The same in all layers of a launch.
-  Precision precision = Precision::k16Bit;
-  /// It writes E4M3 and TokenScales, for a kFp8 layer to read.
+  /// The same in all layers of a launch, unless it is the decode kernel's.
+  MainLoop main_loop = MainLoop::k16Bit;
+  /// It writes E4M3 and TokenScales, for the next layer to read.
   bool quantizes_output = false;
+  /// For the decode planner: so many experts' outputs lie side by side, or their inputs add up.
+  int output_experts = 0;
+  int input_experts = 0;
 
   [[nodiscard]] std::int64_t weight_rows() const { return gated ? 2 * outputs : outputs; }
+  /// Without the scales.
+  [[nodiscard]] std::int64_t weight_bytes() const {
+    return weight_rows() * traits(main_loop).weight_bytes(inputs);
+  }
   friend bool operator==(const LayerShape&, const LayerShape&) = default;
 };
 
@@ -45,7 +52,7 @@ struct ChainShape {
   [[nodiscard]] std::span<const LayerShape> layers() const {
     return std::span(layer_storage).first(layer_count);
   }
-  [[nodiscard]] Precision precision() const { return layer_storage[0].precision; }
+  [[nodiscard]] MainLoop main_loop() const { return layer_storage[0].main_loop; }
   friend bool operator==(const ChainShape&, const ChainShape&) = default;
 };
 
@@ -53,14 +60,20 @@ struct ChainShapeHash {
   std::size_t operator()(const ChainShape& shape) const;
 };
 
+/// The layer's weights can all be read in place, and only in [in, out] order.
+bool is_read_transposed(const Layer& layer);
+
 ChainShape shape_of(const Chain& chain);
+
+/// The same for the decode kernel, where each layer keeps its own main loop.
+ChainShape decode_shape_of(const Chain& chain);
 
 /// The shape of an MLP block with row-major weights.
 ChainShape mlp_shape(std::int64_t tokens, std::int64_t hidden, std::int64_t intermediate,
                      Activation activation, bool gated);
 
-/// The same sizes in that precision.
-ChainShape with_precision(ChainShape shape, Precision precision);
+/// The same sizes for that main loop.
+ChainShape with_main_loop(ChainShape shape, MainLoop main_loop);
 
 double flops(const ChainShape& shape);
 /// The weights, the input and the output, each moved once.

@@ -34,6 +34,11 @@ bool overlaps_itself(const ConstMatrix& view);
 /// Rows are contiguous, apart, and start at multiples of 16 bytes, as TMA and cuBLASLt need.
 bool has_aligned_rows(const ConstMatrix& view, std::int64_t element_bytes = kElementBytes);
 
+/// Each of `count` matrices that lie `stride` apart is aligned as the first one is.
+inline bool is_aligned_stack(std::int64_t count, std::int64_t stride, std::int64_t element_bytes) {
+  return count == 1 || has_aligned_rows({nullptr, count, 1, stride}, element_bytes);
+}
+
 /// The distance between the views, and that of eight of their rows, can serve TMA as strides.
 bool is_one_stride_apart(const ConstMatrix& a, const ConstMatrix& b);
 

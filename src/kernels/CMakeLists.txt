@@ -1,11 +1,17 @@
 # These also serve GPUs other than Hopper.
 tilepipe_join_cuda_files(small_kernels copy.cu exchange.cu measuring.cu pointwise.cu quantize.cu
-                         route.cu)
+                         route.cu router.cu)
 tilepipe_add_part(portable_kernels ${small_kernels})
 tilepipe_compile_for_every_gpu(tilepipe_portable_kernels)
 
-tilepipe_add_part(hopper_kernels chain/bf16.cu chain/fp16.cu chain/ragged.cu chain/fp8.cu
-                  chain/mxfp8.cu)
+# hopper/variants.cuh lists the kernels. Each shard takes some, and parses all the headers again.
+set(shards 0 1 2 3)
+list(LENGTH shards shard_count)
+foreach(shard ${shards})
+  configure_file(hopper/shard.cu.in shard_${shard}.cu @ONLY)
+  list(APPEND shard_files ${CMAKE_CURRENT_BINARY_DIR}/shard_${shard}.cu)
+endforeach()
+tilepipe_add_part(hopper_kernels ${shard_files} decode/bf16.cu decode/fp16.cu decode/experts.cu)
 target_compile_options(tilepipe_hopper_kernels PRIVATE --generate-code=arch=compute_90a,code=sm_90a)
 
 # One PTX serves several GPUs, so that only ptxas runs for each. A GPU that matches none of them

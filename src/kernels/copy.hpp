@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/staging.hpp"
+#include "core/passes.hpp"
 #include "plan/tickets.hpp"
 
 namespace tilepipe::kernels {

@@ -2,7 +2,7 @@
 
 #include "core/activation.hpp"
 #include "core/number_format.hpp"
-#include "kernels/element.cuh"
+#include "kernels/common/element.cuh"
 #include "kernels/exchange.hpp"
 
 namespace tilepipe::kernels {
@@ -15,15 +15,15 @@ constexpr int kLaneColumns = 16 / kElementBytes;
 constexpr int kExitThreads = 512;
 
 /// By a block's first warp, a lane for each peer. Only one block of a grid speaks for the rank.
-__device__ __forceinline__ void hold_meeting(const Meeting& meeting, bool speaks) {
+__device__ __forceinline__ void pass_barrier(const RankBarrier& barrier, bool speaks) {
   const int lane = static_cast<int>(threadIdx.x);
-  const bool may_tell = __any_sync(~0U, speaks && lane == 0 && open_meeting(meeting));
+  const bool may_signal = __any_sync(~0U, speaks && lane == 0 && open_barrier(barrier));
   __syncwarp();
-  if (may_tell && lane < kMaxDevices) tell(meeting, lane);
+  if (may_signal && lane < kMaxDevices) signal_peer(barrier, lane);
   __syncwarp();
-  if (lane < kMaxDevices) hear(meeting, lane);
+  if (lane < kMaxDevices) await_peer(barrier, lane);
   __syncwarp();
-  if (speaks && lane == 0) spread_loss(meeting);
+  if (speaks && lane == 0) spread_failure(barrier);
 }
 
 __global__ void entry_kernel(const __grid_constant__ Entry entry) {
@@ -32,23 +32,26 @@ __global__ void entry_kernel(const __grid_constant__ Entry entry) {
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
   if (threadIdx.x == 0) advance_epoch(entry);
-  if (entry.meeting.own == nullptr) return;
-  if (threadIdx.x == 0) begin_call(entry.meeting);
-  hold_meeting(entry.meeting, /*speaks=*/true);
+  if (entry.barrier.own == nullptr) return;
+  if (threadIdx.x == 0) {
+    begin_call(entry.barrier, take_stamp(entry.stamp, [](DType dtype, std::uint16_t bits) {
+                 return widen(dtype, bits);
+               }));
+  }
+  pass_barrier(entry.barrier, /*speaks=*/true);
 }
 
-__global__ void meeting_kernel(const __grid_constant__ Meeting meeting) {
-  hold_meeting(meeting, /*speaks=*/true);
+__global__ void barrier_kernel(const __grid_constant__ RankBarrier barrier) {
+  pass_barrier(barrier, /*speaks=*/true);
 }
 
 /// One block, so that the output is spoilt as a whole or not at all.
-__global__ void __launch_bounds__(kExitThreads)
-    exit_kernel(const __grid_constant__ Exit exit, MissedDeadline* record) {
-  if (threadIdx.x < kWarp) hold_meeting(exit.meeting, /*speaks=*/true);
-  const std::uint32_t code = threadIdx.x == 0 ? end_call(exit.meeting, exit.has_voted) : 0;
+__global__ void __launch_bounds__(kExitThreads) exit_kernel(const __grid_constant__ Exit exit) {
+  if (threadIdx.x < kWarp) pass_barrier(exit.barrier, /*speaks=*/true);
+  const std::uint32_t code = threadIdx.x == 0 ? end_call(exit.barrier, exit.has_voted) : 0;
   if (code != 0) {
-    const Loss loss = decode_loss(code);
-    record_absence(*record, loss.what, loss.rank, loss.culprit);
+    const RankFailure failure = decode_failure(code);
+    record_absence(*exit.miss_record, failure.what, failure.rank, failure.culprit);
   }
   if (__syncthreads_or(code != 0) == 0) return;
   const Matrix& out = exit.out;
@@ -68,17 +71,6 @@ __device__ __forceinline__ const std::uint16_t* element(const ConstMatrix& matri
 __device__ __forceinline__ std::uint16_t* element(const Matrix& matrix, std::int64_t row,
                                                   std::int64_t column) {
   return static_cast<std::uint16_t*>(matrix.data) + row * matrix.row_stride + column;
-}
-
-template <DType kDType>
-__device__ __forceinline__ void add_packed(float (&values)[kLaneColumns], const uint4& packed) {
-  const std::uint32_t pairs[] = {packed.x, packed.y, packed.z, packed.w};
-#pragma unroll
-  for (int i = 0; i < kLaneColumns / 2; ++i) {
-    const float2 pair = unpack<kDType>(pairs[i]);
-    values[2 * i] += pair.x;
-    values[2 * i + 1] += pair.y;
-  }
 }
 
 /// 16 bytes of each of kRows rows. Every load is issued before the first is used.
@@ -105,15 +97,14 @@ __device__ __forceinline__ void sum_chunks(const Sum& sum, std::int64_t first_ro
     for (float& value : values) value = start;
 #pragma unroll
     for (int i = 0; i < kAddends; ++i) {
-      if (i < sum.addend_count) add_packed<kDType>(values, loaded[row][i]);
+      if (i < sum.addend_count) add_piece(FixedElement<kDType>{}, values, loaded[row][i]);
     }
-    if (sum.bias != nullptr) add_packed<kDType>(values, bias);
+    if (sum.bias != nullptr) add_piece(FixedElement<kDType>{}, values, bias);
     if (sum.activation != Activation::kIdentity) {
 #pragma unroll
       for (float& value : values) value = activate(sum.activation, value);
     }
-    const uint4 result{pack<kDType>(values[0], values[1]), pack<kDType>(values[2], values[3]),
-                       pack<kDType>(values[4], values[5]), pack<kDType>(values[6], values[7])};
+    const uint4 result = pack_piece(FixedElement<kDType>{}, values);
 #pragma unroll 1
     for (int i = 0; i < sum.target_count; ++i) {
       __stwb(reinterpret_cast<uint4*>(element(sum.targets[i], first_row + row, column)), result);
@@ -138,9 +129,9 @@ __device__ __forceinline__ void sum_element(const Sum& sum, std::int64_t row, st
 /// A warp takes patches of kRows rows by 512 bytes, `across` of which cover a row.
 template <DType kDType, int kAddends, int kRows>
 __global__ void __launch_bounds__(kSumThreads, kSumBlocksPerSm)
-    sum_kernel(const __grid_constant__ Sum sum, const __grid_constant__ Meeting meeting,
+    sum_kernel(const __grid_constant__ Sum sum, const __grid_constant__ RankBarrier barrier,
                const Divisor across, const int patches) {
-  if (meeting.own != nullptr && threadIdx.x < kWarp) hold_meeting(meeting, blockIdx.x == 0);
+  if (barrier.own != nullptr && threadIdx.x < kWarp) pass_barrier(barrier, blockIdx.x == 0);
   const bool is_abandoned = __syncthreads_or(threadIdx.x == 0 && sum.header != nullptr &&
                                              observe(sum.header->abandoned) == sum.header->epoch);
   // Only the negative zero leaves every addend as it is.
@@ -168,7 +159,7 @@ __global__ void __launch_bounds__(kSumThreads, kSumBlocksPerSm)
 }
 
 struct SumKernel {
-  void (*function)(Sum, Meeting, Divisor, int);
+  void (*function)(Sum, RankBarrier, Divisor, int);
   int rows;
 };
 
@@ -210,22 +201,22 @@ cudaError_t launch_entry(const Entry& entry, cudaStream_t stream) {
   return launch_on(stream, 1, kWarp, entry_kernel, entry);
 }
 
-cudaError_t launch_meeting(const Meeting& meeting, cudaStream_t stream) {
-  return launch_on(stream, 1, kWarp, meeting_kernel, meeting);
+cudaError_t launch_barrier(const RankBarrier& barrier, cudaStream_t stream) {
+  return launch_on(stream, 1, kWarp, barrier_kernel, barrier);
 }
 
-cudaError_t launch_exit(const Exit& exit, MissedDeadline* record, cudaStream_t stream) {
-  return launch_on(stream, 1, kExitThreads, exit_kernel, exit, record);
+cudaError_t launch_exit(const Exit& exit, cudaStream_t stream) {
+  return launch_on(stream, 1, kExitThreads, exit_kernel, exit);
 }
 
-cudaError_t launch_sum(const Sum& sum, const Meeting& meeting, int sms, cudaStream_t stream) {
+cudaError_t launch_sum(const Sum& sum, const RankBarrier& barrier, int sms, cudaStream_t stream) {
   const SumKernel kernel = sum_kernel_for(sum.dtype, sum.addend_count);
   const auto across = static_cast<int>(ceil_div(sum.targets[0].columns, kWarp * kLaneColumns));
   // Passing 2^31 would take a matrix of 256 GB.
   const auto patches = static_cast<int>(across * ceil_div(sum.targets[0].rows, kernel.rows));
   // All blocks fit at once, so that the one which speaks never queues behind those that wait.
   const int blocks = smaller(ceil_div(patches, kSumThreads / kWarp), sms * kSumBlocksPerSm);
-  return launch_on(stream, blocks, kSumThreads, kernel.function, sum, meeting, Divisor{across},
+  return launch_on(stream, blocks, kSumThreads, kernel.function, sum, barrier, Divisor{across},
                    patches);
 }
 
@@ -246,7 +237,7 @@ cudaError_t load_exchange_kernels() {
     if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, kernel);
   };
   load(entry_kernel);
-  load(meeting_kernel);
+  load(barrier_kernel);
   load(exit_kernel);
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (int addends = 1; addends <= Sum::kMaxAddends; ++addends) {

@@ -9,11 +9,11 @@
 namespace tilepipe::kernels {
 
 cudaError_t launch_entry(const Entry& entry, cudaStream_t stream);
-cudaError_t launch_meeting(const Meeting& meeting, cudaStream_t stream);
-cudaError_t launch_exit(const Exit& exit, MissedDeadline* record, cudaStream_t stream);
+cudaError_t launch_barrier(const RankBarrier& barrier, cudaStream_t stream);
+cudaError_t launch_exit(const Exit& exit, cudaStream_t stream);
 
-/// Holds the meeting first, if there is one. The sum must not be empty.
-cudaError_t launch_sum(const Sum& sum, const Meeting& meeting, int sms, cudaStream_t stream);
+/// Holds the barrier first, if there is one. The sum must not be empty.
+cudaError_t launch_sum(const Sum& sum, const RankBarrier& barrier, int sms, cudaStream_t stream);
 
 cudaError_t launch_fill_words(std::uint32_t* words, std::size_t count, std::uint32_t value,
                               cudaStream_t stream);

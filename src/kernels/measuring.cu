@@ -2,7 +2,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/scales.hpp"
-#include "kernels/element.cuh"
+#include "kernels/common/element.cuh"
 #include "kernels/measuring.hpp"
 #include "kernels/random_normal.hpp"
 

@@ -1,8 +1,9 @@
 #include "core/activation.hpp"
 #include "core/arithmetic.hpp"
-#include "kernels/element.cuh"
+#include "kernels/common/add_norm.cuh"
+#include "kernels/common/element.cuh"
+#include "kernels/common/row_pass.cuh"
 #include "kernels/pointwise.hpp"
-#include "kernels/row_norm.cuh"
 
 namespace tilepipe::kernels {
 namespace {
@@ -101,25 +102,13 @@ __global__ void __launch_bounds__(kPointwiseThreads)
   Chunk result;
 #pragma unroll
   for (int i = 0; i < kChunkElements; ++i) {
-    const float linear = widen(kDType, value.get(i)) + widen(kDType, bias.get(i));
-    const float gating = widen(kDType, gate.get(i)) + widen(kDType, gate_bias.get(i));
+    float linear = widen(kDType, value.get(i)) + widen(kDType, bias.get(i));
+    float gating = widen(kDType, gate.get(i)) + widen(kDType, gate_bias.get(i));
+    if (operands.clamp.is_needed) operands.clamp.apply(gating, linear);
     const float activated = activate<kActivation>(gated ? gating : linear);
     result.set(i, narrow(kDType, gated ? activated * linear : activated));
   }
   store(operands.out, at, result);
-}
-
-template <DType kDType>
-auto kernel_for(Activation activation) {
-  switch (activation) {
-    case Activation::kRelu: return pointwise<kDType, Activation::kRelu>;
-    case Activation::kRelu2: return pointwise<kDType, Activation::kRelu2>;
-    case Activation::kGelu: return pointwise<kDType, Activation::kGelu>;
-    case Activation::kGeluTanh: return pointwise<kDType, Activation::kGeluTanh>;
-    case Activation::kSilu: return pointwise<kDType, Activation::kSilu>;
-    case Activation::kIdentity: break;
-  }
-  return pointwise<kDType, Activation::kIdentity>;
 }
 
 /// It moves up to 12 bytes for each element, which hides the run-time choice of activation.
@@ -151,30 +140,46 @@ __global__ void __launch_bounds__(kPointwiseThreads)
 }
 
 template <bool kQuantizes>
-__global__ __launch_bounds__(kNormWarps * 32) void norm_kernel(DType dtype,
-                                                               const __grid_constant__ RowNorm norm,
-                                                               int row_shift) {
-  __shared__ float totals[kNormWarps];
-  RowNormalizer<AnyElement, kQuantizes>(dtype, norm, blockIdx.x << row_shift, row_shift,
-                                        threadIdx.x / 32, threadIdx.x % 32)
+__global__ __launch_bounds__(kRowPassWarps *
+                             32) void norm_kernel(DType dtype, const __grid_constant__ RowNorm norm,
+                                                  int row_shift) {
+  __shared__ float totals[kRowPassWarps];
+  RowPass<AnyElement, kQuantizes>(AnyElement(dtype), norm, blockIdx.x << row_shift, row_shift,
+                                  threadIdx.x / 32, threadIdx.x % 32)
       .run(totals);
 }
 
+__global__ __launch_bounds__(kAddNormWarps * 32) void add_norm_kernel(
+    DType dtype, const __grid_constant__ StreamOperands operands) {
+  __shared__ AddNormTotals totals;
+  AddNormRow(AnyElement(dtype), operands, static_cast<int>(blockIdx.x),
+             static_cast<int>(threadIdx.x))
+      .run(totals, /*is_poisoned=*/false);
+}
+
 }  // namespace
+
+cudaError_t launch_add_norm(DType dtype, const AddNorm& operands, cudaStream_t stream) {
+  add_norm_kernel<<<static_cast<unsigned>(operands.input.rows), kAddNormWarps * 32, 0, stream>>>(
+      dtype, describe_stream(operands));
+  return cudaGetLastError();
+}
 
 cudaError_t launch_norm(DType dtype, const RowNorm& norm, cudaStream_t stream) {
   // With many rows, a warp for each keeps more loads in flight.
   const int row_shift = norm.source.rows > 1024 ? 3 : 0;
   const auto blocks = static_cast<unsigned>(ceil_div(norm.source.rows, 1 << row_shift));
   const auto kernel = norm.scales.data != nullptr ? norm_kernel<true> : norm_kernel<false>;
-  kernel<<<blocks, kNormWarps * 32, 0, stream>>>(dtype, norm, row_shift);
+  kernel<<<blocks, kRowPassWarps * 32, 0, stream>>>(dtype, norm, row_shift);
   return cudaGetLastError();
 }
 
 cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
                              cudaStream_t stream) {
-  const auto kernel = dtype == DType::kBFloat16 ? kernel_for<DType::kBFloat16>(activation)
-                                                : kernel_for<DType::kFloat16>(activation);
+  const auto kernel = visit_activation(activation, [&](auto constant) {
+    return dtype == DType::kBFloat16 ? pointwise<DType::kBFloat16, constant.value>
+                                     : pointwise<DType::kFloat16, constant.value>;
+  });
   return launch_over(operands.out, kernel, operands, stream);
 }
 

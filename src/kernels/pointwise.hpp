@@ -4,8 +4,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include "core/activation.hpp"
 #include "core/activation_gradient.hpp"
-#include "core/staging.hpp"
+#include "core/passes.hpp"
 
 namespace tilepipe::kernels {
 
@@ -17,6 +18,7 @@ struct Pointwise {
   ConstVector bias = {};
   ConstVector gate_bias = {};
   Matrix out = {};
+  ClampSteps clamp = {};
 };
 
 cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
@@ -25,5 +27,7 @@ cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise
 cudaError_t launch_activation_gradient(const ActivationGradient& step, cudaStream_t stream);
 
 cudaError_t launch_norm(DType dtype, const RowNorm& norm, cudaStream_t stream);
+
+cudaError_t launch_add_norm(DType dtype, const AddNorm& operands, cudaStream_t stream);
 
 }  // namespace tilepipe::kernels

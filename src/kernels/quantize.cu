@@ -1,8 +1,8 @@
 // A thread block takes squares of 128 x 128 values, each in four bands of 32 rows, and a thread one
 // run of each band. A run never crosses from one scale to the next.
 #include "core/arithmetic.hpp"
+#include "kernels/common/value_run.cuh"
 #include "kernels/quantize.hpp"
-#include "kernels/value_run.cuh"
 
 namespace tilepipe::kernels {
 namespace {
@@ -23,6 +23,15 @@ struct Conversion {
   ConstMatrices source;
   Quantized out;
 };
+
+/// With FP32 scales, a block is a square or spans squares. Microscaling has a kernel of its own.
+constexpr bool has_kernels(Recipe recipe) {
+  const FormatTraits format = traits(recipe);
+  if (format.scale_type == ScaleType::kE8M0)
+    return format.block_rows == 1 && format.block_columns == fp8::kMxValues;
+  return format.block_columns >= kSide;
+}
+static_assert(std::ranges::all_of(kRecipes, has_kernels));
 
 __host__ __device__ std::int64_t squares_of(const ConstMatrices& view) {
   return view.count * ceil_div(view.rows, kSide) * ceil_div(view.columns, kSide);
@@ -91,14 +100,18 @@ __device__ __forceinline__ void encode_run(const Conversion& job, Position at, f
             }));
 }
 
-/// A tensor or a row spans squares, so it takes three launches: reset, raise and apply the scales.
-__global__ void reset_scales_kernel(const Scales scales, std::int64_t count, std::int64_t rows) {
-  for (std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x; index < count * rows;
+/// A block that is no square takes three launches: reset, raise and apply the scales.
+__global__ void reset_scales_kernel(const Scales scales, std::int64_t count, const ScaleGrid grid) {
+  const std::int64_t size = grid.rows * grid.columns;
+  for (std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x; index < count * size;
        index += std::int64_t{gridDim.x} * kThreads) {
-    *float_scale_at(scales, {index / rows, index % rows, 0}) = fp8::kLeastScale;
+    const Position at{index / size, index % size / grid.columns, index % grid.columns};
+    static_cast<float*>(scales.data)[fp8::offset_in(scales, at)] = fp8::kLeastScale;
   }
 }
 
+/// kSpansSquares: all rows of a square have one scale.
+template <bool kSpansSquares>
 __global__ void __launch_bounds__(kThreads) raise_scales_kernel(const Conversion job) {
   // Positive floats compare as their bits do, and the order of the maxima does not matter.
   const auto raise = [&](Position at, float scale) {
@@ -106,7 +119,7 @@ __global__ void __launch_bounds__(kThreads) raise_scales_kernel(const Conversion
               fp8::bits_of(scale));
   };
   for_each_square(job.source, [&](Position corner) {
-    if (job.out.scales.recipe == Recipe::kFp8Tensor) {
+    if (kSpansSquares) {
       const float scale = square_scale(job, corner);
       if (threadIdx.x == 0) raise(corner, scale);
       return;
@@ -203,18 +216,23 @@ cudaError_t launch(void (*kernel)(Parameters...), std::int64_t blocks, cudaStrea
 cudaError_t launch_conversion(const QuantizeArguments& arguments, cudaStream_t stream) {
   const Conversion job{arguments.type, arguments.source, arguments.out};
   const Recipe recipe = job.out.scales.recipe;
+  const FormatTraits format = traits(recipe);
   const std::int64_t squares = squares_of(job.source);
-  if (recipe == Recipe::kMxfp8) {
+  if (format.scale_type == ScaleType::kE8M0) {
     return launch(quantize_mx_kernel, squares, stream, job,
                   arguments.transposed.value_or(Quantized{}));
   }
-  if (recipe == Recipe::kFp8Block) return launch(quantize_blocks_kernel, squares, stream, job);
+  if (format.block_rows == kSide && format.block_columns == kSide)
+    return launch(quantize_blocks_kernel, squares, stream, job);
 
   const std::int64_t count = job.source.count;
-  const std::int64_t rows = recipe == Recipe::kFp8Row ? job.source.rows : 1;
-  cudaError_t status = launch(reset_scales_kernel, ceil_div(count * rows, kThreads), stream,
-                              job.out.scales, count, rows);
-  if (status == cudaSuccess) status = launch(raise_scales_kernel, squares, stream, job);
+  const ScaleGrid grid = scale_grid(recipe, job.source.rows, job.source.columns);
+  cudaError_t status =
+      launch(reset_scales_kernel, ceil_div(count * grid.rows * grid.columns, kThreads), stream,
+             job.out.scales, count, grid);
+  const auto raise =
+      format.block_rows >= kSide ? raise_scales_kernel<true> : raise_scales_kernel<false>;
+  if (status == cudaSuccess) status = launch(raise, squares, stream, job);
   if (status == cudaSuccess) status = launch(apply_scales_kernel, squares, stream, job);
   return status;
 }

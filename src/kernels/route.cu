@@ -177,8 +177,8 @@ __global__ __launch_bounds__(kRouteThreads) void route_kernel(
                   routing.places[slot] = {start.x + rank, start.y + tile};
                   routing.token_of_row[start.x + rank] = token;
                   if (rank == tile * tile_rows.value) {
-                    routing.groups[start.y + tile] =
-                        group_of(schedule, {expert, start.y, start.x, tables.rows[expert]}, tile);
+                    routing.bands[start.y + tile] =
+                        band_of(schedule, {expert, start.y, start.x, tables.rows[expert]}, tile);
                   }
                 });
 }

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/slice.hpp"
-#include "parallel/device_work.hpp"
+#include "core/view.hpp"
 #include "parallel/window.hpp"
 
 namespace tilepipe {
@@ -25,42 +25,58 @@ Matrix as_buffer(const ConstMatrix& view) {
           view.column_stride};
 }
 
+/// Only the Hopper kernel has links. It also takes quantised weights whatever the tuner may have
+/// found, and its schedule takes all that runs on the CPU, so that the workspace that was set aside
+/// stays enough.
+Execution for_products(Execution execution, const Step& step, const ChainShape& shape) {
+  const bool is_fused = step.kind == Step::Kind::kFused;
+  if (is_fused || execution.device.is_cpu() || traits(shape.main_loop()).is_quantized())
+    execution.options.kernel = Kernel::kHopper;
+  execution.options.pipelined |= is_fused;
+  return execution;
+}
+
+/// Our own back ends stand in for cuBLASLt on the CPU, and for quantised weights.
+void add_unlinked(Lowering& lowering, const Chain& chain, const gpu::CublasLtChoice& choice,
+                  Device device) {
+  if (device.is_cpu() || chain.layers().front().scales) return lowering.add(chain);
+  lowering.add_on_cublaslt(chain, choice);
+}
+
 }  // namespace
 
-BoundCall::BoundCall(const ParallelBlock::State& block, const Way& way, const ParallelCall& request,
-                     const ParallelOverrides& forced)
-    : team(*block.team),
-      plan(way.plan),
+BoundCall::BoundCall(const ParallelBlock::State& block, const Variant& variant,
+                     const ParallelCall& request, const ParallelOverrides& forced, Program& program)
+    : mesh(*block.mesh),
+      plan(variant.plan),
       call(request),
       overrides(forced),
       block_(block),
-      way_(way),
-      dtype_(call.dtype.value_or(team.dtype)),
+      variant_(variant),
+      program_(program),
+      dtype_(call.dtype.value_or(mesh.dtype)),
       needs_epoch_(plan.topology.is_group || is_fused(plan.strategy)),
-      buffers_(scratch_of(team, plan)) {
+      buffers_(scratch_of(mesh, plan)) {
   for (int buffer = 0; buffer < std::ssize(plan.buffers) && call.x.rows > 0; ++buffer) {
-    if (plan.buffers[buffer].device == team.home) bind_callers_tensor(buffer);
+    if (plan.buffers[buffer].device == mesh.home) bind_callers_tensor(buffer);
   }
 }
 
-bool BoundCall::is_out_of_reach(int buffer, [[maybe_unused]] const void* data) const {
+bool BoundCall::is_out_of_reach(int buffer, const void* data) const {
   const auto is_a_peers = [&](const Step& step) {
-    return step.device != team.home && touches(step, buffer);
+    return step.device != mesh.home && touches(step, buffer);
   };
   if (plan.topology.shares_memory || plan.topology.is_group ||
       std::ranges::none_of(plan.steps, is_a_peers)) {
     return false;
   }
-  if constexpr (TILEPIPE_HAS_CUDA) {
-    if (!team.overrides.separate_memories) return !gpu::is_open_to_peers(data);
-  }
-  return true;
+  return mesh.overrides.separate_memories || !gpu::is_open_to_peers(data);
 }
 
 void BoundCall::bind_callers_tensor(int buffer) {
   const auto bind_input = [&](const ConstMatrix& view, const Matrix& spare) {
     // A row pass reads whole 16 bytes, which must not reach past the caller's tensor.
-    const bool is_read_too_far = plan.shape.precision() == Precision::kFp8 &&
+    const bool is_read_too_far = traits(plan.shape.main_loop()).quantizes_activations() &&
                                  plan.buffers[buffer].role == BufferPlan::Role::kInput &&
                                  view.columns % kStoreUnit != 0;
     const bool is_staged =
@@ -69,9 +85,9 @@ void BoundCall::bind_callers_tensor(int buffer) {
     if (is_staged) staged_inputs_.push_back({view, buffers_[buffer].values});
   };
   const BufferPlan::Role role = plan.buffers[buffer].role;
-  if (role == BufferPlan::Role::kInput) bind_input(call.x, team.staging.x);
+  if (role == BufferPlan::Role::kInput) bind_input(call.x, mesh.staging.x);
   if (role == BufferPlan::Role::kResidual && call.residual) {
-    bind_input(*call.residual, team.staging.residual);
+    bind_input(*call.residual, mesh.staging.residual);
   }
   if (role != BufferPlan::Role::kOutput) return;
 
@@ -80,32 +96,57 @@ void BoundCall::bind_callers_tensor(int buffer) {
   const bool has_whole_stores = call.out.columns * kElementBytes % 16 == 0;
   const bool is_staged = is_still_read || !has_whole_stores || !has_aligned_rows(call.out) ||
                          is_out_of_reach(buffer, call.out.data);
-  buffers_[buffer].values = is_staged ? rows_of(team.staging.out, 0, call.out.rows) : call.out;
+  buffers_[buffer].values = is_staged ? rows_of(mesh.staging.out, 0, call.out.rows) : call.out;
   if (is_staged) staged_output_ = Copy{buffers_[buffer].values, call.out};
 }
 
-Execution BoundCall::execution(int device, CUstream_st* stream) const {
-  Execution result = team.members[device].execution(stream);
-  result.options.timeout_s = way_.timeout_s.value_or(result.options.timeout_s);
+Execution BoundCall::execution(int device) const {
+  Execution result = mesh.devices[device].execution(call.stream);
+  if (variant_.is_trial) {
+    // A rank may be late only because it is still loading kernels.
+    constexpr double kLeastTrialTimeoutS = 30;
+    result.options.timeout_s = std::max(kLeastTrialTimeoutS, result.options.timeout_s.value_or(0));
+    result.options.on_timeout = OnTimeout::kNan;
+  }
   return result;
 }
 
 Entry BoundCall::entry(int device) const {
-  const Member& member = team.members[device];
+  const MeshDevice& member = mesh.devices[device];
   return {member.signals, member.flags.data(), static_cast<std::uint32_t>(member.flags.size())};
 }
 
-void BoundCall::prepare(int device, CUstream_st* stream) const {
-  const Member& member = team.members[device];
+StampSource BoundCall::stamp() const {
+  constexpr std::uint32_t kMixer = 1021;
+  const std::uint32_t kind = 2 * static_cast<std::uint32_t>(dtype_) + (call.residual ? 1 : 0);
+  StampSource source{dtype_, static_cast<std::uint32_t>(call.x.rows),
+                     (mesh.refusals * kMixer + block_.number) * kMixer + kind};
+  for (int i = 0; i < kStampSamples && call.x.rows > 0; ++i) {
+    const ConstMatrix& tensor = call.residual && i % 4 == 1 ? *call.residual : call.x;
+    const std::int64_t row = (tensor.rows - 1) * i / (kStampSamples - 1);
+    const std::int64_t column = std::int64_t{i} * kMixer % tensor.columns;
+    source.samples[i] = static_cast<const std::uint16_t*>(tensor.data) + row * tensor.row_stride +
+                        column * tensor.column_stride;
+  }
+  return source;
+}
+
+void BoundCall::add(Action action, int device, int queue) const {
+  const Execution where = execution(device);
+  program_.push_back({std::move(action), where.device, where.options, queue});
+}
+
+void BoundCall::prepare(int device, int queue) const {
+  const MeshDevice& member = mesh.devices[device];
   const auto fill = [&](void* data, std::size_t bytes, std::uint32_t value) {
-    run_fill({static_cast<std::uint32_t*>(data), bytes / sizeof(value)}, value,
-             execution(device, stream));
+    if (bytes == 0) return;
+    add(Fill{{static_cast<std::uint32_t*>(data), bytes / sizeof(value)}, value}, device, queue);
   };
   if (overrides.poisons) {
     fill(member.scratch.data(), member.scratch.size(), kPoisonWord);
     fill(member.launch_workspace.data(), member.launch_workspace.bytes(), kPoisonWord);
-    if (device == team.home) {
-      fill(team.staging.memory.data(), team.staging.memory.bytes(), kPoisonWord);
+    if (device == mesh.home) {
+      fill(mesh.staging.memory.data(), mesh.staging.memory.bytes(), kPoisonWord);
     }
   }
   if (overrides.epoch) {
@@ -115,28 +156,32 @@ void BoundCall::prepare(int device, CUstream_st* stream) const {
   }
 }
 
-void BoundCall::sleep_if_slowed(int device, CUstream_st* stream) const {
-  if (device == overrides.slowed_device) run_sleep(overrides.delay_ns, execution(device, stream));
+void BoundCall::sleep_if_slowed(int device, int queue) const {
+  if (device == overrides.slowed_device) add(Sleep{overrides.delay_ns}, device, queue);
 }
 
-void BoundCall::stage_inputs() const {
-  for (const Copy& copy : staged_inputs_) {
-    run_copy(dtype_, copy, {team.device(), call.stream});
+/// The caller's stream has all SMs, and the sum's kernel is the faster copy where it applies.
+void BoundCall::add_copy(const Copy& copy) const {
+  if (mesh.device().is_cpu() || !has_aligned_rows(copy.source) || !has_aligned_rows(copy.target)) {
+    program_.push_back({copy, mesh.device()});
+  } else {
+    const Sum sum{dtype_, Activation::kIdentity, 1, 1, {copy.source}, {copy.target}};
+    program_.push_back({SumAfterBarrier{sum}, mesh.device()});
   }
 }
 
+void BoundCall::stage_inputs() const {
+  for (const Copy& copy : staged_inputs_) add_copy(copy);
+}
+
 void BoundCall::deliver_output() const {
-  if (staged_output_) run_copy(dtype_, *staged_output_, {team.device(), call.stream});
+  if (staged_output_) add_copy(*staged_output_);
 }
 
 bool BoundCall::runs(const Step& step) const {
   const bool is_omitted =
       step.kind == Step::Kind::kFused && step.device == overrides.omitted_device;
   return !is_omitted && tokens_of(plan, step, call.x.rows).size() > 0;
-}
-
-bool BoundCall::holds_meetings(const Step& step) {
-  return step.kind == Step::Kind::kSum || step.kind == Step::Kind::kCopy;
 }
 
 BufferView BoundCall::view_of(const Place& place, const Step& step) const {
@@ -164,42 +209,14 @@ std::vector<Inlet> BoundCall::addends_of(const Step& step) const {
   return addends;
 }
 
-LinkedLaunch BoundCall::launch_of(const Step& step) const {
-  LinkedLaunch launch{.chain = {.operation = block_.operation, .dtype = dtype_},
-                      .shape = shape_of(plan, step, call.x.rows),
-                      .links = {.header = &team.members[step.device].signals->header,
-                                .device = step.device,
-                                .addends = addends_of(step)},
-                      .has_row_pass = has_row_pass(plan, step)};
-  for (const Product& product : step.products) {
-    const int stage = launch.chain.layer_count++;
-    Layer& layer = launch.chain.layers()[stage];
-    layer = block_.weights.layer_of(plan.shards[product.shard]);
-    layer.activation = launch.shape.layers()[stage].activation;
-    if (!product.finishes) layer.bias = layer.gate_bias = std::nullopt;
-
-    StageLinks& links = launch.links.stages[stage];
-    if (product.input) {
-      const BufferView view = view_of(*product.input, step);
-      links.input = {view.values, view.flags, view.scales};
-    }
-    for (const Delivery& delivery : product.deliveries) {
-      const BufferView view = view_of(delivery.target, step);
-      links.outlets.push_back(
-          {view.values, view.flags, static_cast<int>(delivery.first_column), view.scales});
-    }
-  }
-  return launch;
-}
-
 Sum BoundCall::sum_of(const Step& step) const {
   Sum sum{.dtype = dtype_};
   for (const Inlet& addend : addends_of(step)) sum.addends[sum.addend_count++] = addend.values;
   for (const Place& target : step.targets) {
     sum.targets[sum.target_count++] = view_of(target, step).values;
   }
-  if (needs_epoch_) sum.header = &team.members[step.device].signals->header;
-  if (step.kind == Step::Kind::kCopy) return sum;
+  if (needs_epoch_) sum.header = &mesh.devices[step.device].signals->header;
+  if (step.kind != Step::Kind::kSum) return sum;
   sum.activation = plan.shape.layers()[step.layer].activation;
   if (const void* bias = block_.weights.bias_of(step.device, step.layer)) {
     sum.bias = static_cast<const std::uint16_t*>(bias) + step.columns.begin;
@@ -207,60 +224,114 @@ Sum BoundCall::sum_of(const Step& step) const {
   return sum;
 }
 
-void BoundCall::run_fused(int index, const Execution& execution) const {
+void BoundCall::add_products(int index, int queue) const {
   const Step& step = plan.steps[index];
-  LinkedLaunch launch = launch_of(step);
-  const auto found = overrides.steps.find(index);
-  Overrides forced = found == overrides.steps.end() ? Overrides{} : found->second;
-  if (step.device == overrides.slowed_device) {
-    forced.probe = forced.probe.value_or(Probe{});
-    forced.probe->delayed_stage = launch.shape.layer_count - 1;
-    forced.probe->delay_ns = overrides.delay_ns;
-  }
-  run_linked(std::move(launch), execution, forced);
-}
-
-void BoundCall::run_on_library(const Step& step, const Execution& execution) const {
-  const LinkedLaunch launch = launch_of(step);
-  const Links& links = launch.links;
-  Chain chain = launch.chain;
-  chain.x = links.stages.front().input.values;
-  chain.out = links.stages[chain.layer_count - 1].outlets.front().values;
-  if (!links.addends.empty()) chain.residual = links.addends.front().values;
+  const ChainShape shape = shape_of(plan, step, call.x.rows);
+  Chain chain{.operation = block_.operation, .dtype = dtype_};
+  Links links{.header = &mesh.devices[step.device].signals->header,
+              .device = step.device,
+              .addends = addends_of(step)};
   gpu::CublasLtChoice choice{};
-  for (int stage = 0; stage < chain.layer_count; ++stage) {
-    choice[stage] = way_.library[plan.shards[step.products[stage].shard].layer];
-  }
-  run_library(chain, choice, execution);
-}
+  for (const Product& product : step.products) {
+    const int stage = chain.layer_count++;
+    Layer& layer = chain.layers()[stage];
+    layer = block_.weights.layer_of(plan.shards[product.shard]);
+    layer.activation = shape.layers()[stage].activation;
+    if (!product.finishes) layer.bias = layer.gate_bias = std::nullopt;
+    choice[stage] = variant_.library[plan.shards[product.shard].layer];
 
-void BoundCall::run_step(int index, CUstream_st* stream, const Meeting& meeting) const {
-  const Step& step = plan.steps[index];
-  const Execution where = execution(step.device, stream);
-  if (step.kind == Step::Kind::kFused) return run_fused(index, where);
-  if (step.kind == Step::Kind::kLibrary) return run_on_library(step, where);
-  const Sum sum = sum_of(step);
-  if constexpr (TILEPIPE_HAS_CUDA) {
-    const bool lacks_peer_access = step.kind == Step::Kind::kCopy && sum.addend_count == 1 &&
-                                   !team.verdict.has_links && !plan.topology.is_group;
-    if (!where.device.is_cpu() && (step.on_copy_engine || lacks_peer_access)) {
-      return gpu::copy_by_driver({sum.addends[0], sum.targets[0]}, stream);
+    if (product.input) {
+      const BufferView view = view_of(*product.input, step);
+      links.stages[stage].input = {view.values, view.flags, view.scales};
+    }
+    for (const Delivery& delivery : product.deliveries) {
+      const BufferView view = view_of(delivery.target, step);
+      links.stages[stage].outlets.push_back(
+          {view.values, view.flags, static_cast<int>(delivery.first_column), view.scales});
     }
   }
-  run_sum(sum, meeting, where);
+
+  const bool is_fused = step.kind == Step::Kind::kFused;
+  const auto found = overrides.steps.find(index);
+  Overrides forced = is_fused && found != overrides.steps.end() ? found->second : Overrides{};
+  if (is_fused && step.device == overrides.slowed_device) {
+    forced.probe = forced.probe.value_or(Probe{});
+    forced.probe->delayed_stage = shape.layer_count - 1;
+    forced.probe->delay_ns = overrides.delay_ns;
+  }
+  const Execution where = for_products(execution(step.device), step, shape);
+  Lowering lowering(block_.operation, program_, where, forced, queue);
+  if (is_fused) {
+    lowering.add_linked(chain, shape, std::move(links), has_row_pass(plan, step));
+  } else {
+    chain.x = links.stages.front().input.values;
+    chain.out = links.stages[chain.layer_count - 1].outlets.front().values;
+    if (!links.addends.empty()) chain.residual = links.addends.front().values;
+    add_unlinked(lowering, chain, choice, where.device);
+  }
+  if (lowering.workspace_bytes() > where.workspace.bytes) {
+    refuse(block_.operation, "a step needs {} bytes of workspace, but has {}",
+           lowering.workspace_bytes(), where.workspace.bytes);
+  }
 }
 
-void BoundCall::all_reduce(std::span<const std::pair<int, CUstream_st*>> steps) const {
-  std::vector<gpu::Contribution> parts;
-  Matrix values;
-  for (const auto& [index, stream] : steps) {
-    values = view_of(plan.steps[index].targets.front(), plan.steps[index]).values;
-    parts.push_back({values.data, stream});
+void BoundCall::add_step(int index, int queue, const RankBarrier& barrier) const {
+  const Step& step = plan.steps[index];
+  const bool is_by_driver =
+      step.kind == Step::Kind::kCopy && (step.on_copy_engine || plan.topology.copies_by_driver);
+  if (step.products.empty() && step.kind != Step::Kind::kAllReduce && !is_by_driver) {
+    return add(SumAfterBarrier{sum_of(step), barrier}, step.device, queue);
   }
+  if (barrier.own != nullptr) add(barrier, step.device, queue);
+  if (!step.products.empty()) return add_products(index, queue);
+  const Sum sum = sum_of(step);
+  const Matrix& target = sum.targets[0];
+  if (is_by_driver) return add(DriverCopy{{sum.addends[0], target}}, step.device, queue);
   // The padding of each row is summed too, which makes it one dense reduction.
-  if constexpr (TILEPIPE_HAS_CUDA) {
-    gpu::sum_by_nccl(*team.nccl, parts, dtype_, values.rows * values.row_stride);
+  const auto count = static_cast<std::size_t>(target.rows * target.row_stride);
+  add(AllReduce{mesh.nccl.get(), {target.data, count, dtype_}}, step.device, queue);
+}
+
+std::size_t workspace_size(const ParallelPlan& plan, const Step& step, std::int64_t tokens,
+                           Device device) {
+  const ChainShape shape = shape_of(plan, step, tokens);
+  Arena arena;
+  if (step.kind == Step::Kind::kFused) {
+    if (has_row_pass(plan, step))
+      take_row_pass(arena, {nullptr, shape.tokens, shape.layers().front().inputs},
+                    shape.main_loop());
+    bind_workspace(Chain{}, shape, arena);
+    return arena.bytes_needed();
   }
+
+  // Only the layouts of its operands count.
+  std::optional<WeightScales> scales;
+  if (const MainLoopTraits loop = traits(shape.main_loop()); loop.is_quantized()) {
+    scales = WeightScales{{.recipe = loop.typical_recipe, .row_stride = 0, .matrix_stride = 0}};
+  }
+  Chain chain{.operation = "parallel block",
+              .x = arena.take_matrix(shape.tokens, shape.layers().front().inputs),
+              .layer_count = shape.layer_count,
+              .out = arena.take_matrix(shape.tokens, shape.layers().back().outputs)};
+  for (int i = 0; i < shape.layer_count; ++i) {
+    const LayerShape& layer = shape.layers()[i];
+    Layer& made = chain.layers()[i];
+    made = {.weight = arena.take_matrix(layer.outputs, layer.inputs),
+            .activation = layer.activation,
+            .scales = scales};
+    if (!layer.gated) continue;
+    made.gate = arena.take_matrix(layer.outputs, layer.inputs);
+    made.gate_scales = scales;
+  }
+  Program unused;
+  const Execution where = for_products({device}, step, shape);
+  Lowering lowering(chain.operation, unused, where);
+  add_unlinked(lowering, chain, {}, device);
+  return lowering.workspace_bytes();
+}
+
+Plan linked_plan(const ChainShape& shape, const Execution& execution) {
+  return choose_plan(shape, plan_target(for_products(execution, {}, shape)));
 }
 
 }  // namespace tilepipe

@@ -1,33 +1,34 @@
 // From weights and a setup to a block that is ready to run.
 #include <algorithm>
+#include <cstring>
 
-#include "core/chain_parts.hpp"
+#include "backend/cuda/streams.hpp"
 #include "core/refuse.hpp"
-#include "cuda/gpu.hpp"
-#include "parallel/choosing.hpp"
-#include "parallel/executor.hpp"
+#include "measure/random_block.hpp"
+#include "measure/reference.hpp"
+#include "parallel/autotune.hpp"
+#include "parallel/call.hpp"
 #include "parallel/survey.hpp"
-#include "tune/random_block.hpp"
-#include "tune/reference.hpp"
+#include "program/chain_parts.hpp"
 
 namespace tilepipe {
 namespace {
 
 using BlockState = std::shared_ptr<ParallelBlock::State>;
 
-BlockState store_weights(const Chain& chain, Device source, std::shared_ptr<Team> team) {
-  const auto block = std::make_shared<ParallelBlock::State>(chain.operation, std::move(team));
+BlockState store_weights(const Chain& chain, Device source, std::shared_ptr<Mesh> mesh) {
+  const auto block = std::make_shared<ParallelBlock::State>(chain.operation, std::move(mesh));
   block->has_16_bit_values = std::ranges::any_of(chain.layers(), [](const Layer& layer) {
     return !layer.scales || layer.bias || layer.gate_bias;
   });
-  for (const ParallelPlan& plan : block->team->plans) {
-    block->weights.add(*block->team, plan, chain, source);
+  for (const ParallelPlan& plan : block->mesh->plans) {
+    block->weights.add(*block->mesh, plan, chain, source);
   }
   return block;
 }
 
 bool all_take_quantized(const DeviceFacts& facts, Kernel kernel) {
-  return (kernel == Kernel::kAuto || kernel == Kernel::kHopper) &&
+  return (kernel == Kernel::kAuto || kernel == Kernel::kHopper || kernel == Kernel::kDecode) &&
          std::ranges::all_of(facts.compute_capability, [](int capability) {
            return capability == 0 || capability == gpu::kHopperCapability;
          });
@@ -35,10 +36,10 @@ bool all_take_quantized(const DeviceFacts& facts, Kernel kernel) {
 
 /// Runs a small block in which the devices send tiles to one another, and throws DeviceError if
 /// its result is wrong. Some machines report peer access and yet corrupt what crosses it.
-void test_transfers(const ParallelBlock::State& block, const Chain& chain) {
-  const Team& team = *block.team;
+void test_transfers(const ParallelBlock::State& block, const Chain& chain, bool corrupts) {
+  const Mesh& mesh = *block.mesh;
   const auto copy_of = [&](const ConstMatrix& view) {
-    Buffer memory(team.device(), view.rows * view.row_stride * kElementBytes);
+    Buffer memory(mesh.device(), view.rows * view.row_stride * kElementBytes);
     memory.upload(view.data, memory.bytes());
     return memory;
   };
@@ -47,17 +48,12 @@ void test_transfers(const ParallelBlock::State& block, const Chain& chain) {
   ParallelCall call{.x = chain.x, .out = chain.out};
   call.x.data = x.data();
   call.out.data = out.data();
-  execute(block, {.plan = team.plans.front(), .timeout_s = kBuildTimeoutS}, call,
-          {.poisons = true});
+  execute(block, {.plan = mesh.plans.front(), .is_trial = true}, call, {.poisons = true});
   out.download(chain.out.data, out.bytes());
+  if (const auto miss = take_miss(mesh.miss_scope)) throw DeviceError(*miss);
+  if (corrupts) std::memset(chain.out.data, 0, chain.out.columns * kElementBytes);
   const double error = relative_error(to_floats(chain.dtype, chain.out), reference(chain));
-  if (error < error_limit(team.shape)) return;
-  try {
-    check();  // The fallback deals with a missed deadline, so the user's next check must not see
-              // it.
-  } catch (const TimeoutError& missed) {
-    throw DeviceError(missed.what());
-  }
+  if (error < error_limit(mesh.shape)) return;
   throw DeviceError(fmt::format("its relative error was {:.3g}", error));
 }
 
@@ -69,42 +65,40 @@ class BlockBuilder {
 
   BlockState build() {
     validate(chain_, setup_);
-    const std::shared_ptr<Team> shared = shared_team();
+    const std::shared_ptr<Mesh> shared = shared_mesh();
     require_agreement(shared.get());
-    if constexpr (TILEPIPE_HAS_CUDA) {
-      if (!setup_.weights_device.is_cpu())
-        gpu::synchronize(setup_.weights_device.gpu, setup_.stream);
-    }
-    const Verdict verdict = shared ? shared->verdict : find_what_works();
-    const UniformChain uniform(chain_, setup_.weights_device, verdict.takes_quantized);
+    if (!setup_.weights_device.is_cpu()) gpu::synchronize(setup_.weights_device.gpu, setup_.stream);
+    require_same_weights();
+    const Capabilities capabilities = shared ? shared->capabilities : find_what_works();
+    const UniformChain uniform(chain_, setup_.weights_device, capabilities.takes_quantized);
     if (shared) return store_weights(uniform.chain(), setup_.weights_device, shared);
 
     const BlockState block =
         store_weights(uniform.chain(), setup_.weights_device,
-                      make_team(uniform.chain(), setup_, overrides_, verdict, ranks_));
-    block->team->description = describe(chain_, setup_);
-    block->team->nccl = nccl_;
+                      make_mesh(uniform.chain(), setup_, overrides_, capabilities, ranks_));
+    block->mesh->description = describe(chain_, setup_);
+    block->mesh->nccl = nccl_;
     ranks_.gather_text({});  // Copying can take one rank longer than a call's deadline.
     choose_plans(*block, ranks_);
-    block->weights.keep_only_used(*block->team);
+    block->weights.keep_only_used(*block->mesh);
     return block;
   }
 
  private:
-  [[nodiscard]] std::shared_ptr<Team> shared_team() const {
+  [[nodiscard]] std::shared_ptr<Mesh> shared_mesh() const {
     if (setup_.share_with == nullptr) return nullptr;
-    const std::shared_ptr<Team>& team = setup_.share_with->state().team;
+    const std::shared_ptr<Mesh>& mesh = setup_.share_with->state().mesh;
     const std::string description = describe(chain_, setup_);
-    if (team->description != description || team->device() != memory_of(own_devices(setup_)[0])) {
+    if (mesh->description != description || mesh->device() != memory_of(own_devices(setup_)[0])) {
       refuse(chain_.operation,
              "share_with is a block of ({}), but must have the shape, setup and devices of this "
              "one ({})",
-             team->description, description);
+             mesh->description, description);
     }
-    return team;
+    return mesh;
   }
 
-  void require_agreement(const Team* shared) {
+  void require_agreement(const Mesh* shared) {
     std::string mine = describe(chain_, setup_);
     for (int i = 0; i < chain_.layer_count; ++i) {
       if (chain_.layers()[i].bias) mine += fmt::format(", a bias in layer {}", i);
@@ -124,72 +118,98 @@ class BlockBuilder {
     }
   }
 
+  void require_same_weights() {
+    if (ranks_.size() == 1) return;
+    const std::vector<std::size_t> all = ranks_.gather(fingerprint(chain_, setup_.weights_device));
+    for (std::size_t rank = 1; rank < all.size(); ++rank) {
+      if (all[rank] == all[0]) continue;
+      refuse(chain_.operation,
+             "ranks 0 and {} have different weights or biases, but each must pass the same whole "
+             "ones, or its shards with sharded=True and the same down_bias",
+             rank);
+    }
+  }
+
   /// Tries what the facts promise, and decides again after each failure.
-  Verdict find_what_works() {
+  Capabilities find_what_works() {
     DeviceFacts facts = survey(setup_, overrides_, ranks_);
-    const auto verdict = [&] {
-      Verdict decided = decide(facts, setup_.strategy, setup_.options.kernel);
+    const auto capabilities = [&] {
+      Capabilities decided = decide(facts, setup_.strategy, setup_.options.kernel);
       decided.takes_quantized = all_take_quantized(facts, setup_.options.kernel);
       return decided;
     };
-    if (const Verdict first = verdict();
+    if (const Capabilities first = capabilities();
         first.has_links && first.topology.devices > 1 && !first.topology.shares_memory) {
       const bool has_fused = std::ranges::any_of(first.strategies, is_fused);
       std::string failure = try_transfers(
-          first, has_fused ? Strategy::kTensorPipelined : Strategy::kTensor, Precision::k16Bit);
+          first, has_fused ? Strategy::kTensorPipelined : Strategy::kTensor, MainLoop::k16Bit);
       // The scales of FP8 activations travel apart from their tiles.
-      if (failure.empty() && has_fused && chain_.layers().front().precision() == Precision::kFp8 &&
+      const MainLoop main_loop = chain_.layers().front().main_loop();
+      if (failure.empty() && has_fused && traits(main_loop).quantizes_activations() &&
           is_one_part(chain_, first.takes_quantized)) {
-        failure = try_transfers(first, Strategy::kPipeline, Precision::kFp8);
+        failure = try_transfers(first, Strategy::kPipeline, main_loop);
       }
       if (!failure.empty()) facts.transfer_failure = "the transfer self-test failed: " + failure;
     }
-    if (verdict().topology.has_nccl) facts.nccl_failure = try_nccl();
-    if (overrides_.needs_nccl && !facts.nccl_failure.empty()) {
-      throw DeviceError(fmt::format("tilepipe.{}: {}", chain_.operation, facts.nccl_failure));
+    if (capabilities().topology.has_nccl) facts.fallback_failure = try_nccl();
+    // NCCL and the driver may well use the very link that has just failed.
+    if (const Capabilities second = capabilities(); second.topology.keeps_steps_local()) {
+      const std::string failure = try_transfers(second, Strategy::kTensor, MainLoop::k16Bit);
+      if (!failure.empty()) {
+        nccl_.reset();
+        facts.fallback_failure =
+            fmt::format("the self-test of {} failed: {}",
+                        facts.is_group ? "NCCL" : "the driver's copies", failure);
+      }
     }
-    return verdict();
+    if (overrides_.needs_nccl && !facts.fallback_failure.empty()) {
+      throw DeviceError(fmt::format("tilepipe.{}: {}", chain_.operation, facts.fallback_failure));
+    }
+    facts.has_corrupt_link = has_corrupt_link_;
+    return capabilities();
   }
 
-  std::string try_transfers(Verdict verdict, Strategy strategy, Precision precision) {
-    verdict.strategies = {strategy};
-    verdict.topology.has_nccl = false;
+  std::string try_transfers(Capabilities capabilities, Strategy strategy, MainLoop main_loop) {
+    capabilities.strategies = {strategy};
+    capabilities.topology.has_nccl = nccl_ != nullptr;
     ParallelSetup setup = setup_;
     setup.max_tokens = kTileRows + 8;
-    const std::int64_t width = std::int64_t{block_k(precision)} * verdict.topology.devices;
+    const std::int64_t width = std::int64_t{block_k(main_loop)} * capabilities.topology.devices;
     BlockSpec spec{chain_.dtype,
                    mlp_shape(setup.max_tokens, width, width, Activation::kIdentity, false)};
-    if (precision == Precision::kFp8) spec = quantized(spec, Quantization{Recipe::kFp8Block});
+    if (traits(main_loop).is_quantized())
+      spec = quantized(spec, Quantization{traits(main_loop).typical_recipe});
     RandomBlock data(Device::cpu(), spec);
     data.poison_output();
     const Chain chain = data.chain(0, setup.max_tokens);
 
-    std::shared_ptr<Team> team;
+    std::shared_ptr<Mesh> mesh;
     try {
-      team = make_team(chain, setup, overrides_, verdict, ranks_);
+      mesh = make_mesh(chain, setup, overrides_, capabilities, ranks_);
     } catch (const LinkError& error) {
       return error.what();
     }
-    const BlockState block = store_weights(chain, Device::cpu(), team);
+    mesh->nccl = nccl_;
+    const BlockState block = store_weights(chain, Device::cpu(), mesh);
     ranks_.gather_text({});
-    return ranks_.attempt([&] { test_transfers(*block, chain); });
+    const bool corrupts = self_tests_++ < overrides_.corrupted_tests;
+    std::string failure = ranks_.attempt([&] { test_transfers(*block, chain, corrupts); });
+    has_corrupt_link_ |= !failure.empty();
+    return failure;
   }
 
   std::string try_nccl() {
     std::string failure;
-    if constexpr (TILEPIPE_HAS_CUDA) {
-      std::vector<int> ordinals;
-      for (const Processor& each : own_devices(setup_)) ordinals.push_back(memory_of(each).gpu);
-      if (!setup_.group) return ranks_.attempt([&] { nccl_ = gpu::connect_gpus(ordinals); });
-      // A rank that lacks NCCL must say so before the others block in it.
-      gpu::NcclId id{};
-      failure = ranks_.attempt([&] { id = gpu::prepare_nccl(/*makes_id=*/ranks_.rank() == 0); });
-      if (!failure.empty()) return failure;
-      id = ranks_.gather(id).front();
-      failure = ranks_.attempt(
-          [&] { nccl_ = gpu::connect_ranks(id, ranks_.rank(), ranks_.size(), ordinals.front()); });
-      if (!failure.empty()) nccl_.reset();
-    }
+    // A rank that lacks NCCL must say so before the others block in it.
+    gpu::NcclId id{};
+    failure = ranks_.attempt([&] { id = gpu::prepare_nccl(/*makes_id=*/ranks_.rank() == 0); });
+    if (!failure.empty()) return failure;
+    id = ranks_.gather(id).front();
+    failure = ranks_.attempt([&] {
+      nccl_ = gpu::connect_ranks(id, ranks_.rank(), ranks_.size(),
+                                 memory_of(own_devices(setup_).front()).gpu);
+    });
+    if (!failure.empty()) nccl_.reset();
     return failure;
   }
 
@@ -198,6 +218,8 @@ class BlockBuilder {
   const BuildOverrides& overrides_;
   Ranks& ranks_;
   std::shared_ptr<gpu::Nccl> nccl_;
+  int self_tests_ = 0;
+  bool has_corrupt_link_ = false;
 };
 
 template <typename Arguments>

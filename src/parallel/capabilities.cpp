@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "cuda/gpu.hpp"
+#include "backend/gpus.hpp"
 
 namespace tilepipe {
 namespace {
@@ -53,43 +53,48 @@ bool is_fused(Strategy strategy) {
   return strategy != Strategy::kTensor && strategy != Strategy::kMicroBatch;
 }
 
-Verdict decide(const DeviceFacts& facts, Strategy asked, Kernel kernel) {
+Capabilities decide(const DeviceFacts& facts, Strategy asked, Kernel kernel) {
   const std::string no_kernel = why_no_chain_kernel(facts, kernel);
   const std::string no_signals = why_reach_is_under(facts, gpu::Reach::kFull);
   // Within a process, events order whole steps. Ranks need signals even for that.
   const std::string no_links =
       facts.is_group ? no_signals : why_reach_is_under(facts, gpu::Reach::kNoAtomics);
-  if (!no_links.empty() && !facts.nccl_failure.empty()) {
+  if (!no_links.empty() && !facts.fallback_failure.empty()) {
     const DeviceFacts first{.compute_capability = facts.compute_capability};
     const std::string& no_own_kernel =
         facts.is_group ? no_kernel : why_no_chain_kernel(first, kernel);
     return {.strategies = {no_own_kernel.empty() ? Strategy::kPipeline : Strategy::kTensor},
             .fallback_reason =
-                fmt::format("{}, and {}, so {} works alone", no_links, facts.nccl_failure,
-                            facts.is_group ? "each rank" : "the first device")};
+                fmt::format("{}, and {}, so {} works alone", no_links, facts.fallback_failure,
+                            facts.is_group ? "each rank" : "the first device"),
+            .has_corrupt_link = facts.has_corrupt_link};
   }
 
-  Verdict verdict{.topology = {facts.count, facts.is_group, facts.shares_memory},
-                  .has_links = no_links.empty(),
-                  .strategies = strategies_for(asked, facts.count)};
+  Capabilities capabilities{.topology = {facts.count, facts.is_group, facts.shares_memory},
+                            .has_links = no_links.empty(),
+                            .strategies = strategies_for(asked, facts.count),
+                            .has_corrupt_link = facts.has_corrupt_link};
   const std::string& no_fusion = !no_links.empty()    ? no_links
                                  : !no_kernel.empty() ? no_kernel
                                                       : no_signals;
-  const auto dropped = std::erase_if(verdict.strategies, [&](Strategy strategy) {
+  const auto dropped = std::erase_if(capabilities.strategies, [&](Strategy strategy) {
     return strategy != Strategy::kTensor && !(is_fused(strategy) ? no_fusion : no_links).empty();
   });
-  if (verdict.strategies.empty()) verdict.strategies = {Strategy::kTensor};
+  if (capabilities.strategies.empty()) capabilities.strategies = {Strategy::kTensor};
   const bool was_wanted = asked == Strategy::kAuto && kernel == Kernel::kCublasLt;
-  if (dropped > 0 && !(was_wanted && verdict.has_links)) {
-    verdict.fallback_reason =
-        fmt::format("{}, so {}", no_fusion,
-                    !verdict.has_links         ? "'tensor' runs over NCCL"
-                    : asked == Strategy::kAuto ? "only the strategies on cuBLASLt run"
-                                               : "'tensor' runs");
+  if (dropped > 0 && !(was_wanted && capabilities.has_links)) {
+    capabilities.fallback_reason = fmt::format(
+        "{}, so {}", no_fusion,
+        !capabilities.has_links    ? (facts.is_group ? "'tensor' runs over NCCL"
+                                                     : "'tensor' runs over the driver's copies")
+        : asked == Strategy::kAuto ? "only the strategies on cuBLASLt run"
+                                   : "'tensor' runs");
   }
-  verdict.topology.has_nccl =
-      facts.nccl_failure.empty() && std::ranges::count(verdict.strategies, Strategy::kTensor) > 0;
-  return verdict;
+  capabilities.topology.copies_by_driver = !facts.is_group && !capabilities.has_links;
+  capabilities.topology.has_nccl =
+      facts.is_group && facts.fallback_failure.empty() &&
+      std::ranges::count(capabilities.strategies, Strategy::kTensor) > 0;
+  return capabilities;
 }
 
 }  // namespace tilepipe

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/peers.hpp"
+#include "backend/cuda/peers.hpp"
 #include "plan/parallel_plan.hpp"
 
 namespace tilepipe {
@@ -21,10 +21,12 @@ struct DeviceFacts {
   std::array<std::array<gpu::Reach, kMaxDevices>, kMaxDevices> reach = {};
   /// Each says why, and is empty unless that is known.
   std::string transfer_failure = {};
-  std::string nccl_failure = {};
+  /// Of NCCL between ranks, and of the driver's copies within a process.
+  std::string fallback_failure = {};
+  bool has_corrupt_link = false;  ///< A self-test has failed.
 };
 
-struct Verdict {
+struct Capabilities {
   /// It has one device, and is no group, if the first device or each rank must work alone.
   Topology topology = {};
   /// The devices read and write one another's memory. Otherwise the driver or NCCL moves all data.
@@ -35,9 +37,10 @@ struct Verdict {
   std::string fallback_reason = {};
   /// Every device can multiply quantised weights.
   bool takes_quantized = false;
+  bool has_corrupt_link = false;
 };
 
-Verdict decide(const DeviceFacts& facts, Strategy asked, Kernel kernel);
+Capabilities decide(const DeviceFacts& facts, Strategy asked, Kernel kernel);
 
 /// It runs the chain kernel, whose tiles signal one another.
 bool is_fused(Strategy strategy);

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "api/dispatch.hpp"
 #include "plan/parallel_plan.hpp"
+#include "program/prepared_call.hpp"
 
 namespace tilepipe {
 
@@ -32,10 +32,12 @@ struct ParallelOverrides {
 struct BuildOverrides {
   /// x is copied to each device, and the caller's tensors count as out of the peers' reach.
   bool separate_memories = false;
-  /// kTensor reduces by NCCL, or fails with NCCL's reason.
+  /// In a group, kTensor reduces by NCCL, or fails with NCCL's reason.
   bool needs_nccl = false;
   /// Later devices get streams of a higher priority.
   bool favours_consumers = false;
+  /// So many of the first self-tests get a wrong value, as from a link that corrupts data.
+  int corrupted_tests = 0;
 };
 
 ParallelBlock build(const MlpWeights& weights, const ParallelSetup& setup,
@@ -44,9 +46,17 @@ ParallelBlock build(const ChainWeights& weights, const ParallelSetup& setup,
                     const BuildOverrides& overrides);
 void run(const ParallelBlock& block, const ParallelCall& call, const ParallelOverrides& overrides);
 
+/// The others may have made the call that this rank could not. operator() notes that itself, and
+/// the callers of run() do so here.
+void note_refusal(const ParallelBlock& block);
+
+/// Whether data came out wrong in a self-test, so that the block has fallen back.
+bool has_corrupt_link(const ParallelBlock& block);
 /// The plan that a call with this many tokens runs.
 const ParallelPlan& plan_of(const ParallelBlock& block, std::int64_t tokens);
 /// How the block's device of this index runs its steps: its memory, stream and share of SMs.
 Execution execution_of(const ParallelBlock& block, int device);
+/// The plan that a fused step takes there, unless one is forced.
+Plan linked_plan(const ChainShape& shape, const Execution& execution);
 
 }  // namespace tilepipe

@@ -56,6 +56,8 @@ std::string Ranks::attempt(const std::function<void()>& work) {
   std::string failure;
   try {
     work();
+  } catch (const OutOfMemoryError&) {
+    throw;  // It says nothing about what was tried.
   } catch (const DeviceError& error) {
     if (has_ended_) throw;
     failure = error.what();

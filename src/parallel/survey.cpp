@@ -6,11 +6,11 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "api/usable_gpu.hpp"
-#include "core/chain_parts.hpp"
+#include "backend/backend.hpp"
+#include "backend/cuda/graph_timer.hpp"
+#include "backend/gpus.hpp"
 #include "core/refuse.hpp"
-#include "cuda/gpu.hpp"
-#include "cuda/graph_timer.hpp"
+#include "program/chain_parts.hpp"
 
 namespace tilepipe {
 namespace {
@@ -52,15 +52,8 @@ void validate_devices(std::string_view operation, const ParallelSetup& setup) {
              j, i, name_of(devices[j]), name_of(devices[i]));
     }
   }
-  for (const Processor& each : devices) {
-    if (memory_of(each).is_cpu()) continue;
-    const gpu::Properties& card = usable_gpu(operation, memory_of(each));
-    if (setup.options.kernel == Kernel::kHopper &&
-        card.compute_capability != gpu::kHopperCapability) {
-      refuse(operation, "kernel is 'hopper', which needs compute capability 9.0, but {} has {}.{}",
-             card.name, card.compute_capability / 10, card.compute_capability % 10);
-    }
-  }
+  for (const Processor& each : devices)
+    require_usable(operation, memory_of(each), setup.options.kernel);
   const auto count = setup.group ? setup.group->size : std::ssize(devices);
   if (setup.strategy == Strategy::kHybrid && count % 2 != 0) {
     refuse(operation, "strategy is 'hybrid', which needs an even number of devices, but got {}",
@@ -90,22 +83,18 @@ std::array<char, 512> host_identity() {
 
 Whereabouts whereabouts_of(Device device) {
   Whereabouts found{.host = host_identity()};
-  if constexpr (TILEPIPE_HAS_CUDA) {
-    if (device.is_cpu()) return found;
-    found.uuid = gpu::uuid_of(device.gpu);
-    found.compute_capability = gpu::properties(device.gpu).compute_capability;
-  }
+  if (device.is_cpu()) return found;
+  found.uuid = gpu::uuid_of(device.gpu);
+  found.compute_capability = gpu::properties(device.gpu).compute_capability;
   return found;
 }
 
 std::array<gpu::Reach, kMaxDevices> reach_from(Device device, std::span<const Whereabouts> all) {
   std::array<gpu::Reach, kMaxDevices> reach{};
   reach.fill(gpu::Reach::kFull);
-  if constexpr (TILEPIPE_HAS_CUDA) {
-    for (std::size_t i = 0; i < all.size() && !device.is_cpu(); ++i) {
-      const std::optional<int> ordinal = gpu::find_by_uuid(all[i].uuid);
-      reach[i] = ordinal ? gpu::reach_of(device.gpu, *ordinal) : gpu::Reach::kNone;
-    }
+  for (std::size_t i = 0; i < all.size() && !device.is_cpu(); ++i) {
+    const std::optional<int> ordinal = gpu::find_by_uuid(all[i].uuid);
+    reach[i] = ordinal ? gpu::reach_of(device.gpu, *ordinal) : gpu::Reach::kNone;
   }
   return reach;
 }
@@ -130,13 +119,12 @@ void validate(const Chain& chain, const ParallelSetup& setup) {
     refuse(operation, "a weight is [{}, {}], but no size may be zero", layer.weight.rows,
            layer.weight.columns);
   }
+  if (setup.group) validate(operation, {.timeout_s = setup.group->timeout_s});
   validate_devices(operation, setup);
   if (setup.weights_device.is_cpu()) return;
   gpu::properties(setup.weights_device.gpu);
-  if constexpr (TILEPIPE_HAS_CUDA) {
-    if (gpu::is_capturing(setup.weights_device.gpu, setup.stream)) {
-      refuse(operation, "the stream is being captured, but a block must be built before that");
-    }
+  if (gpu::is_capturing(setup.weights_device.gpu, setup.stream)) {
+    refuse(operation, "the stream is being captured, but a block must be built before that");
   }
 }
 
@@ -145,13 +133,15 @@ std::string describe(const Chain& chain, const ParallelSetup& setup) {
   std::string text = fmt::format("{} {}", name(chain.dtype), first.weight.columns);
   for (const Layer& layer : chain.layers()) text += fmt::format(" -> {}", layer.weight.rows);
   if (first.scales && is_one_part(chain, /*takes_quantized=*/true))
-    text += first.precision() == Precision::kFp8 ? ", FP8 weights" : ", MXFP8 weights";
+    text += fmt::format(", {} weights", traits(first.main_loop()).label);
   const Options& options = setup.options;
   text += fmt::format(
-      ", {}{}, strategy '{}', max_tokens {}, kernel '{}', scheduler '{}', max_sms {}, timeout_s {}",
+      ", {}{}, strategy '{}', max_tokens {}, kernel '{}', scheduler '{}', max_sms {}, timeout_s "
+      "{}, on_timeout '{}'",
       first.gate ? "gated " : "", name(first.activation), name(setup.strategy), setup.max_tokens,
       name(options.kernel), name(options.scheduler),
-      options.max_sms ? std::to_string(*options.max_sms) : "unset", options.timeout_s);
+      options.max_sms ? std::to_string(*options.max_sms) : "unset",
+      options.timeout_s ? fmt::to_string(*options.timeout_s) : "unset", name(options.on_timeout));
   if (setup.group) {
     return text + fmt::format(", {} ranks on {}", setup.group->size,
                               setup.group->device.is_cpu() ? "the CPU" : "GPUs");
@@ -183,10 +173,11 @@ DeviceFacts survey(const ParallelSetup& setup, const BuildOverrides& overrides, 
     }
   }
   facts.shares_memory = !setup.group && shares_a_device && !overrides.separate_memories;
+  if (!setup.group) return facts;
   if (all[0].compute_capability == 0) {
-    facts.nccl_failure = "NCCL does not run on the CPU";
+    facts.fallback_failure = "NCCL does not run on the CPU";
   } else if (shares_a_device && !overrides.needs_nccl) {
-    facts.nccl_failure = "NCCL needs a GPU for each rank";
+    facts.fallback_failure = "NCCL needs a GPU for each rank";
   }
   return facts;
 }

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "cuda/processor.hpp"
+#include "backend/processor.hpp"
 #include "parallel/capabilities.hpp"
 #include "parallel/overrides.hpp"
 #include "parallel/ranks.hpp"

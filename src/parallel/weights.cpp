@@ -3,18 +3,15 @@
 #include <algorithm>
 #include <functional>
 
+#include "backend/cuda/streams.hpp"
 #include "core/arena.hpp"
-#include "core/chain_parts.hpp"
 #include "core/scales.hpp"
 #include "core/view.hpp"
-#include "cpu/backend.hpp"
-#include "parallel/team.hpp"
+#include "parallel/mesh.hpp"
 #include "parallel/window.hpp"
-
-#if TILEPIPE_HAS_CUDA
-#include "cuda/backend.hpp"
-#include "cuda/runtime.hpp"
-#endif
+#include "program/chain_parts.hpp"
+#include "program/staging.hpp"
+#include "runtime/executor.hpp"
 
 namespace tilepipe {
 namespace {
@@ -29,24 +26,18 @@ Buffer pack(const Packing& packing, Device source, Device target) {
   Buffer packed(source, sizer.bytes_needed());
   packed.fill(0);
   Arena arena(packed.data());
-  for (const Copy& copy : packing(arena)) {
-    if (source.is_cpu()) {
-      cpu::copy(copy);
-      continue;
-    }
-#if TILEPIPE_HAS_CUDA
-    const gpu::CurrentDevice current(source.gpu);
-    gpu::copy(copy, nullptr);
-    gpu::synchronize(source.gpu, nullptr);
-#endif
-  }
+  for (const Copy& copy : packing(arena)) execute("parallel block", copy, {source});
+  if (!source.is_cpu()) gpu::synchronize(source.gpu, nullptr);
   if (source == target) return packed;
-  Buffer moved(target, packed.bytes());
-  if (target.is_cpu()) {
-    packed.download(moved.data(), packed.bytes());
-  } else {
-    moved.upload(packed.data(), packed.bytes());
+  // Through the host, since the link between two GPUs may be untested, or have failed its test.
+  Buffer on_host = packed;
+  if (!source.is_cpu()) {
+    on_host = Buffer(Device::cpu(), packed.bytes());
+    packed.download(on_host.data(), packed.bytes());
   }
+  if (target.is_cpu()) return on_host;
+  Buffer moved(target, packed.bytes());
+  moved.upload(on_host.data(), packed.bytes());
   return moved;
 }
 
@@ -57,7 +48,7 @@ class ShardLayout {
       : shard_(shard),
         arena_(arena),
         rows_(shard.rows()),
-        weight_bytes_(bytes_per_weight(whole.scales)) {
+        weight_bytes_(storage_bytes(whole.scales)) {
     // With the gate right before the other half, cuBLASLt multiplies both at once.
     const Matrix both =
         arena.take_matrix(whole.gate ? 2 * rows_ : rows_, shard.inputs.size(), weight_bytes_);
@@ -114,9 +105,7 @@ class ShardLayout {
     const Recipe recipe = whole.scales.recipe;
     const auto [row_shift, column_shift] = fp8::shifts_of(recipe);
     const auto [rows, columns] = scale_grid(recipe, rows_, shard_.inputs.size());
-    const Matrix target = recipe == Recipe::kMxfp8
-                              ? take_scale_rows(arena_, rows, columns)
-                              : Matrix{arena_.take(rows * columns * sizeof(float)), rows, columns};
+    const Matrix target = take_scales(arena_, recipe, rows, columns);
     gather(scale_view(weight, whole), blocks_of(shard_.inputs, column_shift), target,
            bytes_per_scale(recipe), row_shift);
     return {{recipe, whole.scales.format, target.data, target.row_stride, 1, 0}};
@@ -136,6 +125,29 @@ class ShardLayout {
 
 }  // namespace
 
+std::size_t fingerprint(const Chain& chain, Device source) {
+  const Packing packing = [&](Arena& arena) {
+    std::vector<Copy> copies;
+    const auto sample = [&](const ConstMatrix& view, std::int64_t bytes) {
+      constexpr std::int64_t kMostRows = 256;
+      const std::int64_t step = ceil_div(view.rows, kMostRows);
+      const ConstMatrix rows{view.data, ceil_div(view.rows, step), view.columns,
+                             view.row_stride * step, view.column_stride};
+      copies.push_back({rows, arena.take_matrix(rows.rows, rows.columns, bytes), bytes});
+    };
+    for (const Layer& layer : chain.layers()) {
+      sample(layer.weight, layer.scales ? 1 : kElementBytes);
+      if (layer.gate) sample(*layer.gate, layer.gate_scales ? 1 : kElementBytes);
+      for (const auto& bias : {layer.bias, layer.gate_bias}) {
+        if (bias) sample(as_row(*bias), kElementBytes);
+      }
+    }
+    return copies;
+  };
+  const Buffer samples = pack(packing, source, Device::cpu());
+  return std::hash<std::string_view>()({static_cast<const char*>(samples.data()), samples.bytes()});
+}
+
 UniformChain::UniformChain(const Chain& chain, Device source, bool takes_quantized)
     : chain_(chain) {
   if (is_one_part(chain, takes_quantized)) return;
@@ -149,15 +161,13 @@ UniformChain::UniformChain(const Chain& chain, Device source, bool takes_quantiz
   memory_ = Buffer(source, lay_out(Arena()));
   lay_out(Arena(memory_.data()));
   for (const DequantizeArguments& each : expansions) dequantize(each, {source});
-#if TILEPIPE_HAS_CUDA
   if (!source.is_cpu()) gpu::synchronize(source.gpu, nullptr);
-#endif
 }
 
-void ShardStore::add(const Team& team, const ParallelPlan& plan, const Chain& chain,
+void ShardStore::add(const Mesh& mesh, const ParallelPlan& plan, const Chain& chain,
                      Device source) {
   for (const Shard& shard : plan.shards) {
-    const Member& member = team.members[shard.device];
+    const MeshDevice& member = mesh.devices[shard.device];
     if (!member.processor || std::ranges::count(shards_, shard, &Stored::shard) > 0) continue;
     const Layer& whole = chain.layers()[shard.layer];
     const Packing packing = [&](Arena& arena) { return ShardLayout(shard, whole, arena).copies; };
@@ -166,21 +176,21 @@ void ShardStore::add(const Team& team, const ParallelPlan& plan, const Chain& ch
     shards_.push_back({shard, memory, ShardLayout(shard, whole, arena).layer});
   }
 
-  for (const int device : team.own_members()) {
+  for (const int device : mesh.local_devices()) {
     for (int layer = 0; layer < chain.layer_count; ++layer) {
       const std::optional<ConstVector>& bias = chain.layers()[layer].bias;
       if (!bias || bias_of(device, layer) != nullptr) continue;
       const Packing packing = [&](Arena& arena) {
         return std::vector<Copy>{{as_row(*bias), arena.take_matrix(1, bias->size)}};
       };
-      biases_[device][layer] = pack(packing, source, team.members[device].device);
+      biases_[device][layer] = pack(packing, source, mesh.devices[device].device);
     }
   }
 }
 
-void ShardStore::keep_only_used(const Team& team) {
+void ShardStore::keep_only_used(const Mesh& mesh) {
   std::erase_if(shards_, [&](const Stored& stored) {
-    return std::ranges::none_of(team.plans, [&](const ParallelPlan& plan) {
+    return std::ranges::none_of(mesh.plans, [&](const ParallelPlan& plan) {
       return std::ranges::count(plan.shards, stored.shard) > 0;
     });
   });

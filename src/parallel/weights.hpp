@@ -4,12 +4,15 @@
 #include <array>
 #include <vector>
 
-#include "cuda/memory.hpp"
+#include "backend/buffer.hpp"
 #include "plan/parallel_plan.hpp"
 
 namespace tilepipe {
 
-struct Team;
+struct Mesh;
+
+/// A hash of the biases, and of rows from all over each weight, whatever their layout. It blocks.
+std::size_t fingerprint(const Chain& chain, Device source);
 
 /// A chain whose layers have one precision. If those of the given one differ, or the devices cannot
 /// multiply quantised weights, it has 16-bit copies of them.
@@ -28,9 +31,9 @@ class UniformChain {
 class ShardStore {
  public:
   /// Copies what the plan needs and is not here yet. `chain`'s weights lie on `source`.
-  void add(const Team& team, const ParallelPlan& plan, const Chain& chain, Device source);
-  /// Frees the shards that none of the team's plans uses.
-  void keep_only_used(const Team& team);
+  void add(const Mesh& mesh, const ParallelPlan& plan, const Chain& chain, Device source);
+  /// Frees the shards that none of the mesh's plans uses.
+  void keep_only_used(const Mesh& mesh);
 
   /// Its weights have aligned rows, and its scales and biases follow their rows. It has no
   /// activation.

@@ -1,7 +1,8 @@
-tilepipe_add_part(plan bound_chain.cpp checker.cpp machine.cpp missed_deadline.cpp plan.cpp
-                  plan_json.cpp plan_space.cpp planner.cpp cost_model.cpp task_cost.cpp schedule.cpp
+tilepipe_add_part(plan bound_chain.cpp decode_planner.cpp decode_schedule.cpp machine.cpp
+                  missed_deadline.cpp plan.cpp
+                  plan_json.cpp plan_space.cpp planner.cpp cost_model.cpp hopper_spec.cpp schedule.cpp
                   parallel_builder.cpp parallel_plan.cpp parallel_planner.cpp
-                  portable_planner.cpp ragged_planner.cpp portable_planner.cpp ragged_schedule.cpp)
+                  portable_spec.cpp workload.cpp ragged_schedule.cpp)
 
 # The machine files are built in, so that the library needs no data at run time.
 foreach(machine h100 h200 h100-nvswitch h200-nvswitch b200-nvswitch gb200-nvl72)

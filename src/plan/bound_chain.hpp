@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 
 #include "core/arena.hpp"
 #include "core/shape.hpp"
@@ -11,11 +12,11 @@
 namespace tilepipe {
 
 struct BoundChain {
-  const Chain& chain;
+  Chain chain;
   ChainShape shape;
   std::array<Matrix, kMaxLayers> outputs;
   float* partials;
-  const Links* links = nullptr;
+  std::shared_ptr<const Links> links = nullptr;
   /// Of the layers that quantise their output.
   std::array<TokenScales, kMaxLayers> output_scales = {};
   TokenScales x_scales = {};

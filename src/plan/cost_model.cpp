@@ -2,17 +2,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <limits>
 #include <vector>
-
-#include "plan/task_cost.hpp"
 
 namespace tilepipe {
 namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr double kTolerance = 1e-6;
+
+using StageCosts = std::array<TaskCost, kMaxLayers>;
 
 struct Cohort {
   int workers = 0;
@@ -22,7 +21,7 @@ struct Cohort {
   int last_ticket = 0;
   double started_us = 0;
   double loaded = 0;    ///< The K block that its weights have reached.
-  double block_us = 0;  ///< Its own pace, with the task's fixed costs spread over its blocks.
+  double block_us = 0;  ///< Its own pace, with a hidden epilogue spread over its blocks.
   double load_limit = 0;
 };
 
@@ -34,20 +33,19 @@ struct Publication {
 
 class Playback {
  public:
-  Playback(const Machine& machine, const ChainShape& shape, const Schedule& schedule)
+  Playback(const KernelSpec& kernel, const Machine& machine, const Schedule& schedule,
+           const StageCosts& costs)
       : machine_(machine),
         schedule_(schedule),
-        workers_(std::max(1, machine.sms / schedule.cluster_size)) {
-    for (int stage = 0; stage < schedule.stage_count; ++stage) {
-      costs_[stage] =
-          task_cost(machine, schedule, stage, shape.layers()[schedule.first_layer + stage]);
-    }
+        costs_(costs),
+        hides_epilogue_(kernel.is_warp_specialized),
+        workers_(std::max(1, machine.sms / schedule.cluster_size)) {}
+
+  double run(double give_up_us) {
+    if (const double bound_us = least_us(); bound_us > give_up_us) return bound_us;
     cohorts_.reserve(16);
     published_.reserve(32);
-    cohorts_.push_back({.workers = workers_});
-  }
-
-  double run() {
+    cohorts_.push_back({.workers = workers_, .free_at_us = costs_[0].start_us});
     while (!cohorts_.empty()) {
       hand_out_tickets();
       advance();
@@ -59,6 +57,17 @@ class Playback {
  private:
   [[nodiscard]] const StageSchedule& stage_of(const Cohort& cohort) const {
     return schedule_.stages[cohort.work.stage];
+  }
+
+  /// The first stage's waves, each as slow as its shortest task or as DRAM.
+  [[nodiscard]] double least_us() const {
+    const StageSchedule& stage = schedule_.stages[0];
+    const TaskCost& cost = costs_[0];
+    const int waves = ceil_div(stage.split_tickets.value * stage.plan.splits, workers_);
+    const int blocks = (stage.k_blocks - stage.plan.finisher_lead) / stage.plan.splits;
+    return machine_.launch_us + waves * cost.start_us +
+           std::max(cost.block_us * waves * blocks,
+                    cost.block_demand.dram * stage.split_tickets.value * stage.k_blocks);
   }
 
   /// Real tasks drift apart, so the next stage uses less of a partial wave than cohorts would.
@@ -80,11 +89,14 @@ class Playback {
                             : cost.partial_store_us;
   }
 
-  void add_demand(Demand& load, const Cohort& cohort, int workers) const {
-    const Demand& demand = costs_[cohort.work.stage].block_demand;
-    const double blocks_per_us = workers / cohort.block_us;
-    load = {load.dram + blocks_per_us * demand.dram, load.l2 + blocks_per_us * demand.l2,
-            load.power + blocks_per_us * demand.power};
+  /// From a task's last product to the next one's first load. The pace pays for a hidden epilogue.
+  [[nodiscard]] double idle_us(const Task& work) const {
+    return costs_[work.stage].start_us + (hides_epilogue_ ? 0 : fixed_us(work));
+  }
+
+  /// What so many workers ask for in each microsecond.
+  [[nodiscard]] Demand load_of(const Cohort& cohort, int workers) const {
+    return workers / cohort.block_us * costs_[cohort.work.stage].block_demand;
   }
 
   void hand_out_tickets() {
@@ -94,15 +106,15 @@ class Playback {
       cohort.work = task(schedule_, next_ticket_, 0);
       const StageSchedule& stage = stage_of(cohort);
       const int blocks = cohort.work.k_end - cohort.work.k_begin;
-      cohort.block_us = costs_[cohort.work.stage].block_us + fixed_us(cohort.work) / blocks;
+      cohort.block_us = costs_[cohort.work.stage].block_us +
+                        (hides_epilogue_ ? fixed_us(cohort.work) / blocks : 0);
       const int piece_end =
           stage.first_ticket + (cohort.work.split + 1) * stage.split_tickets.value;
 
       // Whole waves in the middle of a long stage leave the cohorts as they found them.
       if (const int waves = (piece_end - next_ticket_) / workers_ - 2; waves > 0) {
-        Demand load;
-        add_demand(load, cohort, workers_);
-        skipped_us_ += waves * blocks * cohort.block_us * slowdown(load);
+        const double pace = slowdown(load_of(cohort, workers_));
+        skipped_us_ += waves * blocks * cohort.block_us * pace + waves * idle_us(cohort.work);
         next_ticket_ += waves * workers_;
         published_.push_back({next_ticket_ - 1, -kNever});
       }
@@ -127,13 +139,13 @@ class Playback {
     const StageSchedule& stage = stage_of(cohort);
     if (last_ticket + 1 >= stage.first_ticket) return kNever;
     const StageSchedule& source = schedule_.stages[cohort.work.stage - 1];
-    const int before_group =
-        cohort.work.row_tile / source.plan.group_rows * source.group_tickets.value;
-    const int in_group =
-        std::min(source.group_tickets.value, source.split_tickets.value - before_group);
+    const int before_band =
+        cohort.work.row_tile / source.plan.band_tiles * source.band_tickets.value;
+    const int in_band =
+        std::min(source.band_tickets.value, source.split_tickets.value - before_band);
     const int done =
-        last_ticket + 1 - (stage.first_ticket - source.split_tickets.value) - before_group;
-    return std::max(0.0, static_cast<double>(stage.k_blocks) * done / in_group);
+        last_ticket + 1 - (stage.first_ticket - source.split_tickets.value) - before_band;
+    return std::max(0.0, static_cast<double>(stage.k_blocks) * done / in_band);
   }
 
   /// The last ticket up to which all of those below `bound` are published by `time_us`.
@@ -163,7 +175,7 @@ class Playback {
       cohort.load_limit =
           std::min<double>(cohort.work.k_end, std::max<double>(reach, cohort.work.k_begin) +
                                                   costs_[cohort.work.stage].ring_blocks);
-      if (is_loading(cohort)) add_demand(load, cohort, cohort.workers);
+      if (is_loading(cohort)) load = load + load_of(cohort, cohort.workers);
     }
     for (const Publication& each : published_) wake_at(each.time_us);
 
@@ -202,7 +214,7 @@ class Playback {
     return end_us;
   }
 
-  /// When the piece before the finisher's has handed over the sums of the cohort's tiles.
+  /// When the piece before the finisher's has handed over the partials of the cohort's tiles.
   [[nodiscard]] double partials_ready_us(const Cohort& cohort) const {
     if (!cohort.work.is_finisher || cohort.work.split == 0) return 0;
     const StageSchedule& stage = stage_of(cohort);
@@ -219,23 +231,24 @@ class Playback {
   void finish_tasks() {
     for (Cohort& cohort : cohorts_) {
       if (!cohort.is_busy || cohort.loaded < cohort.work.k_end - kTolerance) continue;
-      const double summed_us = std::max(multiplied_us(cohort), partials_ready_us(cohort));
-      if (summed_us == kNever) continue;
+      const double accumulated_us = std::max(multiplied_us(cohort), partials_ready_us(cohort));
+      if (accumulated_us == kNever) continue;
       const double spread_us = machine_.finish_spread * dram_share_ * (now_us_ - cohort.started_us);
-      const double stored_us = summed_us + fixed_us(cohort.work) + spread_us;
+      const double stored_us = accumulated_us + fixed_us(cohort.work) + spread_us;
       published_.push_back(
           {cohort.last_ticket,
            stored_us + (cohort.work.is_finisher ? machine_.signal_us : machine_.split_us)});
       end_us_ = std::max(end_us_, stored_us);
       cohort.is_busy = false;
-      cohort.free_at_us = summed_us;  // Its pace has paid for the fixed costs.
+      cohort.free_at_us = accumulated_us + idle_us(cohort.work);
     }
   }
 
   const Machine& machine_;
   const Schedule& schedule_;
+  const StageCosts& costs_;
+  bool hides_epilogue_;
   int workers_;
-  std::array<TaskCost, kMaxLayers> costs_ = {};
   std::vector<Cohort> cohorts_;
   std::vector<Publication> published_;
   int next_ticket_ = 0;
@@ -247,10 +260,26 @@ class Playback {
 
 }  // namespace
 
-double predict_us(const Machine& machine, const ChainShape& shape, const Plan& plan,
-                  int first_layer, int layer_count) {
-  const Schedule schedule = make_schedule(shape, plan, first_layer, layer_count);
-  return Playback(machine, shape, schedule).run();
+double predict_us(const KernelSpec& kernel, const Machine& machine, const PlanShape& shape,
+                  const Plan& plan, int first_layer, int layer_count, double give_up_us) {
+  Schedule schedule = make_schedule(shape.chain, plan, first_layer, layer_count);
+  if (shape.is_ragged()) schedule.tokens = shape.tokens_per_weight;
+  StageCosts costs;
+  for (int stage = 0; stage < layer_count; ++stage)
+    costs[stage] =
+        kernel.task_cost(machine, schedule, stage, shape.chain.layers()[first_layer + stage]);
+  if (shape.is_ragged()) {
+    // Ragged tiles run like one long chain in which each weight has raster bands of its own.
+    ChainShape all = shape.chain;
+    all.tokens = std::int64_t{shape.token_tiles} * plan.tile_tokens();
+    Plan banded = plan;
+    for (StagePlan& stage : banded.stages) {
+      stage.band_tiles = smaller(stage.band_tiles, schedule.row_tiles);
+      stage.pairing = Pairing::kSharedTokens;  // A token tile takes a ticket in every strip.
+    }
+    schedule = make_schedule(all, banded, first_layer, layer_count);
+  }
+  return Playback(kernel, machine, schedule, costs).run(give_up_us);
 }
 
 }  // namespace tilepipe

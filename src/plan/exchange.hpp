@@ -4,7 +4,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "plan/meeting.hpp"
+#include "plan/rank_barrier.hpp"
 
 namespace tilepipe {
 
@@ -24,19 +24,27 @@ struct Sum {
   LinkHeader* header = nullptr;  ///< If set, an abandoned call writes NaN.
 };
 
+/// A sum, once the ranks have met if the barrier has any.
+struct SumAfterBarrier {
+  Sum sum;
+  RankBarrier barrier = {};
+};
+
 /// Starts a call on one device.
 struct Entry {
   DeviceSignals* signals = nullptr;
   std::uint32_t* flags = nullptr;
   std::uint32_t flag_count = 0;  ///< At least one.
-  Meeting meeting = {};
+  RankBarrier barrier = {};
+  StampSource stamp = {};
 };
 
 /// Ends a call on one rank. If the group is lost, it reports that and fills `out` with NaN.
 struct Exit {
-  Meeting meeting = {};
+  RankBarrier barrier = {};
   bool has_voted = false;
   Matrix out = {};
+  MissedDeadline* miss_record = nullptr;
 };
 
 /// Moves the epoch on. It also freshens one flag, so that none grows 2^32 calls old and looks

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/staging.hpp"
+#include "core/passes.hpp"
 #include "plan/schedule.hpp"
 
 namespace tilepipe {

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -14,86 +13,86 @@
 #include "tilepipe/errors.hpp"
 
 namespace tilepipe {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Machine, sms, dram_gb_per_s, peak_tflops, l2_gb_per_s, sm_tflops,
+                                   sm_load_gb_per_s, sm_store_gb_per_s, power_tflops,
+                                   power_l2_gb_per_s, power_dram_gb_per_s, launch_us, signal_us,
+                                   load_us, task_us, slot_us, block_us, finish_spread, split_us,
+                                   overlap_loss)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Interconnect, gpus, store_gb_per_s, copy_gb_per_s, latency_us,
+                                   fence_us, event_us, ring_gb_per_s, ring_hop_us, switch_gb_per_s,
+                                   switch_us)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PlanFit, band_tokens, streamed_tokens, dram_bound_tokens,
+                                   mixed_tokens, staggered_tokens, window_kib, waiting_window_kib,
+                                   finisher_lead)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LoopFit, block_us, width_us, piece_us, hand_over_us, slot_kib,
+                                   waiting_tokens, stagger_slots)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PortableFit, block_16x128_us, block_64x128_us, block_128x128_us,
+                                   block_128x256_us, task_us, hand_over_us, sm_dram_gb_per_s,
+                                   partial_gb_per_s, prefetch_kib, large_l2_sms)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DecodeFit, step_us, warp_step_us, warpgroup_step_us,
+                                   shared_port_us, input_kib_us, task_us, token_us, flag_us,
+                                   block_us, sm_dram_gb_per_s, prefetch_share, wave_overlap,
+                                   idle_loss, cluster_loss, blend_us, window_kib,
+                                   waiting_window_kib, expert_layer_tokens, fp8_expert_layer_tokens)
+
 namespace {
+
+using Json = nlohmann::json;
 
 constexpr int kFormatVersion = 1;
 constexpr std::size_t kLargestMachineFile = 1 << 20;
 constexpr const char* kMachineVariable = "TILEPIPE_MACHINE";
 
-constexpr std::array<std::pair<const char*, double Machine::*>, 18> kFigures{{
-    {"dram_gb_per_s", &Machine::dram_gb_per_s},
-    {"peak_tflops", &Machine::peak_tflops},
-    {"l2_gb_per_s", &Machine::l2_gb_per_s},
-    {"sm_tflops", &Machine::sm_tflops},
-    {"sm_load_gb_per_s", &Machine::sm_load_gb_per_s},
-    {"sm_store_gb_per_s", &Machine::sm_store_gb_per_s},
-    {"power_tflops", &Machine::power_tflops},
-    {"power_l2_gb_per_s", &Machine::power_l2_gb_per_s},
-    {"power_dram_gb_per_s", &Machine::power_dram_gb_per_s},
-    {"launch_us", &Machine::launch_us},
-    {"signal_us", &Machine::signal_us},
-    {"load_us", &Machine::load_us},
-    {"task_us", &Machine::task_us},
-    {"slot_us", &Machine::slot_us},
-    {"block_us", &Machine::block_us},
-    {"finish_spread", &Machine::finish_spread},
-    {"split_us", &Machine::split_us},
-    {"overlap_loss", &Machine::overlap_loss},
-}};
-
-constexpr std::array<std::pair<const char*, double Interconnect::*>, 9> kLinkFigures{{
-    {"store_gb_per_s", &Interconnect::store_gb_per_s},
-    {"copy_gb_per_s", &Interconnect::copy_gb_per_s},
-    {"latency_us", &Interconnect::latency_us},
-    {"fence_us", &Interconnect::fence_us},
-    {"event_us", &Interconnect::event_us},
-    {"ring_gb_per_s", &Interconnect::ring_gb_per_s},
-    {"ring_hop_us", &Interconnect::ring_hop_us},
-    {"switch_gb_per_s", &Interconnect::switch_gb_per_s},
-    {"switch_us", &Interconnect::switch_us},
-}};
-
-/// One object of a machine file. `prefix` leads the names of its fields in messages.
-struct MachineSection {
-  const nlohmann::json& object;
-  std::string_view prefix;
-
-  template <typename IsValid>
-  const nlohmann::json& field(const char* key, std::string_view rule, IsValid is_valid) const {
-    const auto found = object.find(key);
-    if (found != object.end() && is_valid(*found)) return *found;
-    // Printing a list or an object would recurse as deeply as it nests.
-    const std::string value = found == object.end()    ? "missing"
-                              : found->is_structured() ? fmt::format("an {}", found->type_name())
-                                                       : found->dump();
-    throw InvalidArgument(
-        fmt::format("a machine file's {}{} is {}, but must be {}", prefix, key, value, rule));
-  }
-
-  int count(const char* key) const {
-    return field(key, "a whole number from 1 to 65535", [](const nlohmann::json& value) {
-      return value.is_number_integer() && value > 0 && value < 65536;
-    });
-  }
-
-  double figure(const char* key) const {
-    // Far outside this range, rounding would stop the cost model's clock.
-    return field(key, "a number from 0.0001 to 10000000", [](const nlohmann::json& value) {
-      return value.is_number() && value >= 1e-4 && value <= 1e7;
-    });
-  }
-};
-
-Interconnect parse_interconnect(const MachineSection& section) {
-  Interconnect links{.gpus = section.count("gpus")};
-  for (const auto& [key, member] : kLinkFigures) links.*member = section.figure(key);
-  return links;
+/// Calls `visit` with the name and the figures of each object that a machine file may hold.
+void for_each_section(auto& machine, const auto& visit) {
+  visit("planning", machine.planning);
+  visit("portable", machine.portable);
+  visit("decode", machine.decode);
+  for (const MainLoop loop : kMainLoops)
+    visit(traits(loop).name, machine.main_loops[static_cast<int>(loop)]);
+  if (machine.links) visit("links", *machine.links);
 }
 
-nlohmann::json parse_machine_json(std::string_view text) {
+/// `prefix` leads the field's name in the message.
+const Json& checked_field(const Json& object, std::string_view prefix, const std::string& key,
+                          std::string_view rule, const auto& is_valid) {
+  const auto found = object.find(key);
+  if (found != object.end() && is_valid(*found)) return *found;
+  // Printing a list or an object would recurse as deeply as it nests.
+  const std::string value = found == object.end()    ? "missing"
+                            : found->is_structured() ? fmt::format("an {}", found->type_name())
+                                                     : found->dump();
+  throw InvalidArgument(
+      fmt::format("a machine file's {}{} is {}, but must be {}", prefix, key, value, rule));
+}
+
+template <typename Figures>
+void read_figures(const Json& object, std::string_view prefix, Figures& figures) {
+  constexpr bool kNeedsAll =
+      std::is_same_v<Figures, Machine> || std::is_same_v<Figures, Interconnect>;
+  constexpr bool kTakesZero = std::is_same_v<Figures, LoopFit>;
+  Json values = figures;
+  for (const auto& [key, value] : values.items()) {
+    if (!kNeedsAll && !object.contains(key)) continue;
+    // Far outside these ranges, rounding would stop the cost model's clock.
+    const bool is_count = value.is_number_integer();
+    const double least = kTakesZero ? 0 : is_count ? 1 : 1e-4;
+    const int most = is_count ? 65535 : 10'000'000;
+    const std::string rule =
+        fmt::format("a {}number from {:g} to {}", is_count ? "whole " : "", least, most);
+    value = checked_field(object, prefix, key, rule, [&](const Json& given) {
+      return (is_count ? given.is_number_integer() : given.is_number()) && given >= least &&
+             given <= most;
+    });
+  }
+  values.get_to(figures);
+}
+
+Json parse_machine_json(std::string_view text) {
   try {
-    return nlohmann::json::parse(text);
-  } catch (const nlohmann::json::exception& error) {
+    return Json::parse(text);
+  } catch (const Json::exception& error) {
     // The bytes that the parser quotes need not be text.
     const std::string_view message = error.what();
     const std::string_view cause = message.substr(0, message.find("; last read"));
@@ -113,53 +112,44 @@ std::optional<Machine>& chosen_machine() {
   return machine;
 }
 
-Machine describing(std::string_view gpu_name) {
-  if (chosen_machine()) return *chosen_machine();
-  static const std::optional<Machine> named = machine_in_variable();
-  if (named) return *named;
-  static const Machine h100 = find_shipped_machine("h100").value();
-  static const Machine h200 = find_shipped_machine("h200").value();
-  return gpu_name.find(h200.name) != std::string_view::npos ? h200 : h100;
+/// The file's figures replace those of `machine`.
+Machine parse_machine_over(Machine machine, std::string_view json_text) {
+  const Json whole = parse_machine_json(json_text);
+  const Json& file =
+      whole.contains("study") && whole.contains("machine") ? whole["machine"] : whole;
+  if (!file.is_object()) throw InvalidArgument("a machine file must hold one JSON object");
+  checked_field(file, "", "format_version", "1",
+                [](const Json& value) { return value == kFormatVersion; });
+  machine.name = checked_field(file, "", "name", "text", std::mem_fn(&Json::is_string));
+  read_figures(file, "", machine);
+  if (file.contains("links")) machine.links.emplace();
+  for_each_section(machine, [&](const std::string& name, auto& figures) {
+    if (!file.contains(name)) return;
+    read_figures(checked_field(file, "", name, "an object", std::mem_fn(&Json::is_object)),
+                 name + ".", figures);
+  });
+  return machine;
 }
 
 }  // namespace
 
 Machine parse_machine(std::string_view json_text) {
-  using nlohmann::json;
-  const json whole = parse_machine_json(json_text);
-  const json& file =
-      whole.contains("study") && whole.contains("machine") ? whole["machine"] : whole;
-  if (!file.is_object()) throw InvalidArgument("a machine file must hold one JSON object");
-  const MachineSection top{file, ""};
-  top.field("format_version", "1", [](const json& value) { return value == kFormatVersion; });
-
-  Machine machine;
-  machine.name = top.field("name", "text", std::mem_fn(&json::is_string));
-  machine.sms = top.count("sms");
-  for (const auto& [key, member] : kFigures) machine.*member = top.figure(key);
-  if (file.contains("links")) {
-    machine.links = parse_interconnect(
-        {top.field("links", "an object", std::mem_fn(&json::is_object)), "links."});
-  }
-  return machine;
+  static_assert(kMachineFiles.front().name == "h100");
+  static const Machine h100 = parse_machine_over({}, kMachineFiles.front().text);
+  return parse_machine_over(h100, json_text);
 }
 
 std::string machine_text(const Machine& machine, const MachineSources& sources,
                          const std::string& other_source) {
-  nlohmann::json file{{"format_version", kFormatVersion}, {"name", machine.name}};
-  const auto put = [&](nlohmann::json& section, const std::string& prefix, const char* key,
-                       auto figure) {
-    section[key] = figure;
-    const auto source = sources.find(prefix + key);
-    file["sources"][prefix + key] = source == sources.end() ? other_source : source->second;
-  };
-  put(file, "", "sms", machine.sms);
-  for (const auto& [key, member] : kFigures) put(file, "", key, machine.*member);
-  if (const std::optional<Interconnect>& links = machine.links) {
-    put(file["links"], "links.", "gpus", links->gpus);
-    for (const auto& [key, member] : kLinkFigures)
-      put(file["links"], "links.", key, *links.*member);
+  Json file = machine;
+  for_each_section(machine, [&](const char* name, const auto& figures) { file[name] = figures; });
+  const Json flat = file.flatten();
+  for (const auto& item : flat.items()) {
+    std::string key = item.key().substr(1);
+    std::ranges::replace(key, '/', '.');
+    file["sources"][key] = sources.contains(key) ? sources.at(key) : other_source;
   }
+  file.update({{"format_version", kFormatVersion}, {"name", machine.name}});
   return file.dump(2) + '\n';
 }
 
@@ -197,19 +187,17 @@ void plan_for(const Machine& machine) {
   chosen_machine() = machine;
 }
 
-Machine machine_for(std::string_view gpu_name, int sms) {
-  Machine machine = describing(gpu_name);
-  machine.sms = sms;
-  return machine;
+const Machine& machine_for(std::string_view gpu_name) {
+  if (chosen_machine()) return *chosen_machine();
+  static const std::optional<Machine> named = machine_in_variable();
+  if (named) return *named;
+  static const Machine h100 = find_shipped_machine("h100").value();
+  static const Machine h200 = find_shipped_machine("h200").value();
+  return gpu_name.find(h200.name) != std::string_view::npos ? h200 : h100;
 }
 
-double peak_tflops(const Machine& machine, Precision precision) {
-  return machine.peak_tflops * (precision == Precision::kFp8 ? 2 : 1);
-}
-
-double floor_us(const Machine& machine, const ChainShape& shape) {
-  return std::max(fewest_bytes(shape) / (machine.dram_gb_per_s * 1e3),
-                  flops(shape) / (peak_tflops(machine, shape.precision()) * 1e6));
+double peak_tflops(const Machine& machine, MainLoop main_loop) {
+  return machine.peak_tflops * kElementBytes / traits(main_loop).activation_bytes();
 }
 
 }  // namespace tilepipe

@@ -2,6 +2,7 @@
 // descriptions lie in machines/.
 #pragma once
 
+#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -31,6 +32,84 @@ struct Interconnect {
   /// The same inside the switch: the rate for the message's own bytes, and the fixed cost.
   double switch_gb_per_s = 0;
   double switch_us = 0;
+
+  friend bool operator==(const Interconnect&, const Interconnect&) = default;
+};
+
+/// Measured thresholds for the settings that the cost model cannot judge.
+struct PlanFit {
+  int band_tokens = 0;      ///< In a raster band.
+  int streamed_tokens = 0;  ///< Up to so many tokens, L2 evicts a chain's weights first.
+  /// Below so many tokens for each weight, DRAM limits experts and groups. Experts are mixed from
+  /// twice that up to `mixed_tokens`, beyond which it only crowds L2.
+  int dram_bound_tokens = 0;
+  int mixed_tokens = 0;
+  int staggered_tokens = 0;    ///< From so many tokens on, the warpgroups are staggered.
+  int window_kib = 0;          ///< Weights in flight with which half of the SMs saturate DRAM.
+  int waiting_window_kib = 0;  ///< Deeper queues delay a late input by more than they gain.
+  int finisher_lead = 0;
+
+  friend bool operator==(const PlanFit&, const PlanFit&) = default;
+};
+
+/// One main loop of the Hopper kernel. Its times add to the machine's own.
+struct LoopFit {
+  double block_us = 0;
+  double width_us = 0;  ///< Also for each K block, at the greatest width.
+  double piece_us = 0;  ///< For each piece of K that a finisher adds.
+  double hand_over_us = 0;
+  int slot_kib = 0;  ///< A slot's fixed cost vanishes here. Smaller ones fill the ring better.
+  int waiting_tokens = 0;  ///< Up to so many tokens, `waiting_window_kib` applies.
+  int stagger_slots = 0;
+
+  friend bool operator==(const LoopFit&, const LoopFit&) = default;
+};
+
+/// The portable kernel on one SM. Only ratios matter, and those are much the same on any GPU.
+struct PortableFit {
+  /// A K block in each of its main loops, by tokens and weight rows.
+  double block_16x128_us = 0;
+  double block_64x128_us = 0;
+  double block_128x128_us = 0;
+  double block_128x256_us = 0;
+  double task_us = 0;
+  double hand_over_us = 0;
+  double sm_dram_gb_per_s = 0;
+  double partial_gb_per_s = 0;
+  int prefetch_kib = 0;
+  int large_l2_sms = 0;  ///< With so many SMs, a chain prefetches twice as far.
+
+  friend bool operator==(const PortableFit&, const PortableFit&) = default;
+};
+
+/// The decode kernel. decode_planner.cpp shows how these add up.
+struct DecodeFit {
+  /// A step of 16-bit weights, of FP8 ones with mma.sync, and of those with wgmma.
+  double step_us = 0;
+  double warp_step_us = 0;
+  double warpgroup_step_us = 0;
+  /// What a step takes longer for each token when two warps widen on one issue port.
+  double shared_port_us = 0;
+  double input_kib_us = 0;  ///< And for each KiB of its input.
+  double task_us = 0;       ///< Between two tasks of a stage.
+  /// What a stage's end costs for each token, each flag and each block at work.
+  double token_us = 0;
+  double flag_us = 0;
+  double block_us = 0;
+  double sm_dram_gb_per_s = 0;
+  double prefetch_share = 0;  ///< Of the ring, which is full when a stage's input comes.
+  double wave_overlap = 0;    ///< The share of a last wave's idle time that is not lost.
+  /// The shares of DRAM's rate that are lost with all blocks idle, and with clusters under four.
+  double idle_loss = 0;
+  double cluster_loss = 0;
+  double blend_us = 0;  ///< Within about so much of each other, two limits both count.
+  int window_kib = 0;
+  int waiting_window_kib = 0;
+  /// With more tokens in a layer, sorting them by expert is quicker in spite of its launches.
+  int expert_layer_tokens = 0;
+  int fp8_expert_layer_tokens = 0;
+
+  friend bool operator==(const DecodeFit&, const DecodeFit&) = default;
 };
 
 struct Machine {
@@ -61,12 +140,23 @@ struct Machine {
   double block_us = 0;
   /// Tasks that start together end this fraction of their time apart, when DRAM is the limit.
   double finish_spread = 0;
-  /// From a piece's stored sums to the start of its finisher's adding them.
+  /// From a piece's stored partials to the start of its finisher's adding them.
   double split_us = 0;
   /// The share that is lost of the time which a stage's last wave leaves to the next stage.
   double overlap_loss = 0;
 
+  /// A file may leave out any figure of these four, which then is the H100's.
+  PlanFit planning = {};
+  std::array<LoopFit, kMainLoops.size()> main_loops = {};
+  PortableFit portable = {};
+  DecodeFit decode = {};
+
   std::optional<Interconnect> links = std::nullopt;
+
+  [[nodiscard]] const LoopFit& fit(MainLoop loop) const {
+    return main_loops[static_cast<int>(loop)];
+  }
+  friend bool operator==(const Machine&, const Machine&) = default;
 };
 
 /// Parses a machine file, or the report of the study that measured one. Throws InvalidArgument,
@@ -90,14 +180,11 @@ Machine load_machine(const std::string& name, std::string_view setting);
 /// Makes machine_for() give this machine. Call it before any plan is made, or any thread starts.
 void plan_for(const Machine& machine);
 
-/// What to plan with, for `sms` SMs: the machine from plan_for(), else the one that
-/// $TILEPIPE_MACHINE names, else the shipped one that is closest to a GPU of this name.
-Machine machine_for(std::string_view gpu_name, int sms);
+/// What to plan with: the machine from plan_for(), else the one that $TILEPIPE_MACHINE names, else
+/// the shipped one that is closest to a GPU of this name.
+const Machine& machine_for(std::string_view gpu_name);
 
-/// FP8 multiplies at twice the rate. MXFP8 weights are multiplied in 16 bits.
-double peak_tflops(const Machine& machine, Precision precision);
-
-/// The larger of the time to move the fewest bytes and the time to do the arithmetic.
-double floor_us(const Machine& machine, const ChainShape& shape);
+/// Activations of half the size multiply at twice the rate.
+double peak_tflops(const Machine& machine, MainLoop main_loop);
 
 }  // namespace tilepipe

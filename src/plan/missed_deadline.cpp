@@ -10,15 +10,16 @@ namespace tilepipe {
 
 namespace {
 
-std::string describe_loss(const MissedDeadline& record) {
+std::string describe_failure(const MissedDeadline& record) {
   const std::string other =
       record.awaited_rank < 0 ? "the other ranks" : fmt::format("rank {}", record.awaited_rank);
-  return fmt::format("rank {} {} {}; the output holds NaN until the block is built again",
-                     record.device,
-                     record.awaited == MissedDeadline::Awaited::kRank
-                         ? "missed its deadline waiting for"
-                         : "was called with a different token count than",
-                     other);
+  const char* const what =
+      record.awaited == MissedDeadline::Awaited::kRank ? "missed its deadline waiting for"
+      : record.awaited == MissedDeadline::Awaited::kTokenCount
+          ? "was called with a different token count than"
+          : "was in a different call (another block, x or residual, or one call was refused) than";
+  return fmt::format("rank {} {} {}; every call fails until all ranks build the block again",
+                     record.device, what, other);
 }
 
 std::string describe_wait(const MissedDeadline& record) {
@@ -31,9 +32,9 @@ std::string describe_wait(const MissedDeadline& record) {
   }
   if (record.awaited == MissedDeadline::Awaited::kNorm) {
     return fmt::format(
-        "tile ({}, {}) of layer 0 missed its deadline waiting for the norm or the "
+        "tile ({}, {}) of layer {} missed its deadline waiting for the norm or the "
         "quantisation of its tokens",
-        record.row_tile, record.column_tile);
+        record.row_tile, record.column_tile, record.layer);
   }
   const std::string piece =
       record.awaited_split < 0 ? "" : fmt::format("K piece {} of ", record.awaited_split);
@@ -49,7 +50,7 @@ std::optional<std::string> take_report(MissedDeadline& record) {
   if (observe(record.raised) == 0) return std::nullopt;
   std::string text =
       record.awaited >= MissedDeadline::Awaited::kRank
-          ? describe_loss(record)
+          ? describe_failure(record)
           : fmt::format("{} (expected signal {}, saw {}); the unfinished output holds NaN",
                         describe_wait(record), record.expected, record.seen);
   publish(record.raised, 0);
@@ -58,6 +59,11 @@ std::optional<std::string> take_report(MissedDeadline& record) {
 
 std::uint64_t timeout_ns(double timeout_s) {
   return static_cast<std::uint64_t>(std::min(timeout_s * 1e9, 0x1p62));
+}
+
+std::uint64_t timeout_ns(const Execution& execution) {
+  return timeout_ns(execution.options.timeout_s.value_or(
+      execution.device.is_cpu() ? kLongTimeoutS : kLaunchTimeoutS));
 }
 
 }  // namespace tilepipe

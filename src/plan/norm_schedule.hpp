@@ -4,12 +4,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/staging.hpp"
+#include "core/passes.hpp"
 #include "plan/schedule.hpp"
 
 namespace tilepipe {
-
-inline constexpr int kNormStage = -1;
 
 /// All zeros stands for no norm.
 struct NormSchedule {
@@ -36,7 +34,8 @@ TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, const NormSchedule& nor
                                int rank) {
   if (ticket >= norm.ticket_count) return task(schedule, ticket - norm.ticket_count, rank);
   Task work{};
-  work.stage = kNormStage;
+  work.kind = StageKind::kRowPass;
+  work.stage = -1;
   work.row_tile = ticket * schedule.cluster_size + rank;
   work.has_tile = work.row_tile < norm.task_count;
   return work;

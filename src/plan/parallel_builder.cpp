@@ -56,7 +56,7 @@ Place ParallelBuilder::scratch(int device, std::int64_t width, bool has_flags) {
 
 Replicas ParallelBuilder::activations(const std::vector<int>& devices, std::int64_t width,
                                       bool has_flags) {
-  const bool is_fp8 = has_flags && plan_.shape.precision() == Precision::kFp8;
+  const bool is_fp8 = has_flags && traits(plan_.shape.main_loop()).quantizes_activations();
   Replicas replicas;
   for (const int device : devices)
     replicas.copies.emplace_back(device,
@@ -77,8 +77,12 @@ Place ParallelBuilder::input(int device) {
   const Place x = callers(Role::kInput, device, plan_.shape.layers().front().inputs);
   if (plan_.buffers[x.buffer].device == device || plan_.topology.shares_memory) return x;
   // Every column tile reads it again, and L2 does not keep another GPU's memory.
-  const Place local = scratch(device, x.columns.size(), false);
-  copy(device, x, local);
+  return fetch(device, x);
+}
+
+Place ParallelBuilder::fetch(int device, const Place& source) {
+  const Place local = scratch(device, source.columns.size(), false);
+  copy(device, source, local);
   return local;
 }
 

@@ -28,6 +28,8 @@ class ParallelBuilder {
   Replicas activations(const std::vector<int>& devices, std::int64_t width, bool has_flags);
   /// Where the device reads x. Ask before its first product, and once.
   Place input(int device);
+  /// Adds a step that copies `source` to the device.
+  Place fetch(int device, const Place& source);
   Place residual(int device, Span columns);
   /// Where the last layer's results go.
   [[nodiscard]] const Replicas& output() const { return output_; }

@@ -64,7 +64,8 @@ std::vector<Place> writes_of(const Step& step) {
 }
 
 bool has_row_pass(const ParallelPlan& plan, const Step& step) {
-  if (plan.shape.precision() != Precision::kFp8 || step.products.empty()) return false;
+  if (!traits(plan.shape.main_loop()).quantizes_activations() || step.products.empty())
+    return false;
   const std::optional<Place>& input = step.products.front().input;
   return input && !plan.buffers[input->buffer].is_fp8;
 }
@@ -87,14 +88,14 @@ ChainShape shape_of(const ParallelPlan& plan, const Step& step, std::int64_t tok
     const LayerShape& whole = plan.shape.layers()[shard.layer];
     LayerShape& layer = shape.layer_storage[shape.layer_count++];
     const bool feeds_fp8 = product.deliveries.empty()
-                               ? whole.precision == Precision::kFp8
+                               ? traits(whole.main_loop).quantizes_activations()
                                : plan.buffers[product.deliveries.front().target.buffer].is_fp8;
     layer = {.inputs = shard.inputs.size(),
              .outputs = shard.rows(),
              .gated = whole.gated,
              .activation = product.finishes ? whole.activation : Activation::kIdentity,
              .has_outlets = is_fused && !product.deliveries.empty(),
-             .precision = whole.precision,
+             .main_loop = whole.main_loop,
              .quantizes_output = feeds_fp8};
     if (layer.has_outlets) layer.link = is_pipeline ? Link::kRows : Link::kTiles;
   }

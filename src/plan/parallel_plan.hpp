@@ -29,6 +29,11 @@ struct Topology {
   bool shares_memory = false;
   /// kTensor's all-reduce is NCCL's rather than a kSum step on each device.
   bool has_nccl = false;
+  /// Within a process, no device can reach another's memory. Only kTensor runs, and only kCopy
+  /// steps cross between devices.
+  bool copies_by_driver = false;
+
+  [[nodiscard]] bool keeps_steps_local() const { return has_nccl || copies_by_driver; }
 };
 
 /// A part of one layer's weights, and of its gate. Every device holds all biases.

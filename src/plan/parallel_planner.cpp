@@ -16,15 +16,15 @@ Span counted_from(std::int64_t origin, Span span) {
 
 /// Wide enough for whole tiles where the layer has room for that, and never splits a block of
 /// scales.
-std::int64_t cutting_unit(std::int64_t width, int parts, Precision precision) {
+std::int64_t cutting_unit(std::int64_t width, int parts, MainLoop main_loop) {
   std::int64_t unit = kMaxTileWidth;
-  while (unit > block_k(precision) && width < 16 * unit * parts) unit /= 2;
+  while (unit > block_k(main_loop) && width < 16 * unit * parts) unit /= 2;
   return unit;
 }
 
 /// Part `index` of `parts` nearly equal ones. The last ones may be empty.
-Span even_part(std::int64_t width, int index, int parts, Precision precision) {
-  const std::int64_t unit = cutting_unit(width, parts, precision);
+Span even_part(std::int64_t width, int index, int parts, MainLoop main_loop) {
+  const std::int64_t unit = cutting_unit(width, parts, main_loop);
   const auto start_of = [&](int part) {
     return std::min(width, ceil_div(ceil_div(width, unit) * part, parts) * unit);
   };
@@ -48,7 +48,7 @@ std::vector<Shard> level(const std::vector<Shard>& layers, const ChainShape& sha
     const Span columns = layer.outputs.front();
     const double work = work_of(layer);
     const std::int64_t unit =
-        cutting_unit(columns.size(), static_cast<int>(std::ceil(work / share)), shape.precision());
+        cutting_unit(columns.size(), static_cast<int>(std::ceil(work / share)), shape.main_loop());
     const auto start_of = [&](int device) {
       // A sliver of a layer costs a stage and a link, and saves next to nothing.
       const double sliver = std::min(share / 32, work / 2);
@@ -91,7 +91,7 @@ class Planner {
         builder_(plan),
         devices_(plan.topology.devices),
         layers_(plan.shape.layer_count),
-        precision_(plan.shape.precision()) {}
+        main_loop_(plan.shape.main_loop()) {}
 
   void plan_pipeline() {
     std::vector<Shard> layers;
@@ -116,7 +116,7 @@ class Planner {
     std::iota(everyone.begin(), everyone.end(), 0);
     // A stage with addends cannot write FP8, and the pass that then quantises awaits no tiles.
     const bool has_flags =
-        plan_.strategy == Strategy::kTensorPipelined && precision_ != Precision::kFp8;
+        plan_.strategy == Strategy::kTensorPipelined && !traits(main_loop_).quantizes_activations();
     for (int first = 0; first < layers_; first += 2) {
       move_on(std::min(first + 1, layers_ - 1), everyone, has_flags);
       if (first + 1 == layers_) {
@@ -145,7 +145,7 @@ class Planner {
   [[nodiscard]] std::vector<Part> parts_of(std::int64_t width, int count) const {
     std::vector<Part> parts;
     for (int index = 0; index < count; ++index) {
-      const Span columns = even_part(width, index, count, precision_);
+      const Span columns = even_part(width, index, count, main_loop_);
       if (columns.size() > 0) parts.push_back({index, columns});
     }
     return parts;
@@ -195,7 +195,7 @@ class Planner {
   }
 
   void plan_odd_layer(int layer) {
-    if (plan_.strategy != Strategy::kTensor || !plan_.topology.has_nccl) {
+    if (plan_.strategy != Strategy::kTensor || !plan_.topology.keeps_steps_local()) {
       for (const auto& [device, columns] : parts_of(outputs_of(layer).end, devices_)) {
         const Shard shard = by_outputs(device, layer, columns);
         finish_columns(shard, input_on(shard));
@@ -208,7 +208,7 @@ class Planner {
       const Shard shard{device, layer, inputs, {outputs_of(layer)}};
       partials.copies.emplace_back(device, multiply_partial(shard, input_on(shard)));
     }
-    reduce_by_nccl(layer, partials);
+    all_reduce(layer, partials);
   }
 
   void plan_library_pair(int first, int second) {
@@ -219,13 +219,25 @@ class Planner {
       partials.copies.emplace_back(
           device, multiply_partial({device, second, middle, {outputs_of(second)}}, std::nullopt));
     }
-    if (plan_.topology.has_nccl) return reduce_by_nccl(second, partials);
+    if (plan_.topology.keeps_steps_local()) return all_reduce(second, partials);
     for (const Part& owned : parts_of(outputs_of(second).end, devices_)) {
       sum(second, owned, partials.places(owned.columns), results_.places(owned.columns));
     }
   }
 
-  void reduce_by_nccl(int layer, Replicas& partials) {
+  /// Each device that needs the result fetches all partial sums, and adds them in one order.
+  void reduce_by_copies(int layer, const Replicas& partials) {
+    for (const auto& [device, target] : results_.copies) {
+      std::vector<Place> addends;
+      for (const auto& [source, partial] : partials.copies) {
+        addends.push_back(source == device ? partial : builder_.fetch(device, partial));
+      }
+      sum(layer, {device, outputs_of(layer)}, addends, {target});
+    }
+  }
+
+  void all_reduce(int layer, Replicas& partials) {
+    if (plan_.topology.copies_by_driver) return reduce_by_copies(layer, partials);
     for (int device = 0; device < devices_; ++device) {
       if (partials.place_on(device)) continue;
       partials.copies.emplace_back(device, builder_.scratch(device, outputs_of(layer).end, false));
@@ -259,7 +271,7 @@ class Planner {
       std::vector<Part> turns = owners;
       std::rotate(turns.begin(), std::ranges::upper_bound(turns, worker, {}, &Part::index),
                   turns.end());
-      Shard others{device, second, middle, {}, block_k(precision_)};
+      Shard others{device, second, middle, {}, block_k(main_loop_)};
       std::vector<Delivery> deliveries;
       for (const auto& [owner, columns] : turns) {
         if (owner == worker) continue;
@@ -316,7 +328,7 @@ class Planner {
   ParallelBuilder builder_;
   int devices_;
   int layers_;
-  Precision precision_;
+  MainLoop main_loop_;
   Replicas input_;
   Replicas results_;
 };

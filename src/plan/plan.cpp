@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
+#include <tuple>
 
-#include "plan/schedule.hpp"
+#include "plan/decode_schedule.hpp"
 
 namespace tilepipe {
 namespace {
@@ -12,19 +14,15 @@ namespace {
 // Leaves room in a 32-bit ticket for the draws that find no work.
 constexpr std::int64_t kMaxTasks = std::int64_t{1} << 30;
 
-std::int64_t tile_count(const Plan& plan, const StagePlan& stage, const LayerShape& layer,
-                        std::int64_t tokens) {
-  return ceil_div(tokens, plan.tile_tokens()) * ceil_div(layer.outputs, tile_columns(stage, layer));
-}
-
 std::optional<std::string> find_stage_flaw(const Plan& plan, const StagePlan& stage,
                                            const LayerShape& layer, const ChainShape& shape) {
-  if (layer.precision != shape.precision()) return "the precision differs from the first layer's";
-  if (layer.precision == Precision::kFp8 && plan.is_swapped())
-    return "token_width is set, but must be 0 for FP8 weights";
-  if (layer.precision == Precision::kMxfp8) {
+  if (layer.main_loop != shape.main_loop()) return "the precision differs from the first layer's";
+  const MainLoopTraits loop = traits(layer.main_loop);
+  if (loop.swapping == Swapping::kNever && plan.is_swapped())
+    return fmt::format("token_width is set, but must be 0 for {} weights", loop.label);
+  if (loop.swapping == Swapping::kAlways) {
     if (!plan.is_swapped() || stage.stagger_slots != 0)
-      return "MXFP8 weights need a token_width, and stagger_slots of 0";
+      return fmt::format("{} weights need a token_width, and stagger_slots of 0", loop.label);
     if (layer.link != Link::kNone && plan.token_width != widest_token_tile(shape)) {
       return fmt::format("token_width is {}, but must be {} for experts and links",
                          plan.token_width, widest_token_tile(shape));
@@ -39,10 +37,11 @@ std::optional<std::string> find_stage_flaw(const Plan& plan, const StagePlan& st
                        kTileRows);
   }
   if (!allows_width(layer, stage.tile_width)) {
-    const bool skips_some = layer.precision == Precision::kFp8 && tile_width_step(layer) < kBlockK;
+    const int step = tile_width_step(layer);
     return fmt::format("tile_width is {}, but must be {}a multiple of {} up to {}",
-                       stage.tile_width, skips_some ? "32 or " : "",
-                       skips_some ? kBlockK : tile_width_step(layer), kMaxTileWidth);
+                       stage.tile_width,
+                       step < loop.rows_per_scale ? fmt::format("{} or ", step) : "",
+                       std::max(step, loop.rows_per_scale), loop.max_tile_width);
   }
   if (stage.splits < 1 || stage.splits > kMaxSplits || stage.finisher_lead < 0 ||
       k_blocks(layer) - stage.finisher_lead < stage.splits) {
@@ -59,40 +58,33 @@ std::optional<std::string> find_stage_flaw(const Plan& plan, const StagePlan& st
         "slot_depth is {}, but must be a power of two up to {} and let three slots fit the ring",
         stage.slot_depth, kMaxSlotDepth);
   }
-  if (stage.group_rows < 1 || (plan.cluster_size > 1 && stage.group_rows % 2 != 0)) {
+  if (stage.band_tiles < 1 || (plan.cluster_size > 1 && stage.band_tiles % 2 != 0)) {
     return fmt::format("group_rows is {}, but must be positive, and even in a cluster",
-                       stage.group_rows);
+                       stage.band_tiles);
   }
-  // The second warpgroup releases none of these slots until the first is through them.
-  const int ring_slots =
-      smaller(kRingBytes / (stage.slot_depth * block_bytes(plan, stage, shape)), kRingSlots);
-  if (stage.stagger_slots < 0 || stage.stagger_slots >= ring_slots) {
-    return fmt::format("stagger_slots is {}, but must be under the {} slots of the ring",
-                       stage.stagger_slots, ring_slots);
-  }
-  if (stage.waiting_window_kib < 0 || stage.waiting_window_kib > kRingBytes / 1024) {
-    return fmt::format("waiting_window_kib is {}, but must be 0 to {}", stage.waiting_window_kib,
-                       kRingBytes / 1024);
-  }
-  if (stage.window_kib < 1 || stage.window_kib > kRingBytes / 1024) {
-    return fmt::format("window_kib is {}, but must be 1 to {}", stage.window_kib,
-                       kRingBytes / 1024);
+  // The second warpgroup releases no staggered slot until the first is through them all.
+  const int slots = ring_slots(stage, block_bytes(plan, stage, shape));
+  for (const auto& [name, value, least, most] :
+       {std::tuple{"stagger_slots", stage.stagger_slots, 0, slots - 1},
+        std::tuple{"waiting_window_kib", stage.waiting_window_kib, 0, kRingKib},
+        std::tuple{"window_kib", stage.window_kib, 1, kRingKib}}) {
+    if (value < least || value > most)
+      return fmt::format("{} is {}, but must be {} to {}", name, value, least, most);
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-std::int64_t partial_bytes(const Plan& plan, const StagePlan& stage, const LayerShape& layer,
-                           std::int64_t tokens) {
-  return tile_count(plan, stage, layer, tokens) * (stage.splits - 1) * product_width(plan, stage) *
-         partial_rows(plan, tokens) * std::int64_t{sizeof(float)};
-}
-
-std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape) {
+std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape,
+                                     std::int64_t token_tiles) {
   if (plan.stage_count != shape.layer_count) {
     return fmt::format("the plan has {} stages, but the chain has {} layers", plan.stage_count,
                        shape.layer_count);
+  }
+  if (plan.is_decode) {
+    if (token_tiles != 0) return "the decode kernel takes no groups";
+    return find_decode_flaw(plan, shape);
   }
   if (plan.cluster_size != 1 && plan.cluster_size != 2) {
     return fmt::format("cluster_size is {}, but must be 1 or 2", plan.cluster_size);
@@ -103,6 +95,7 @@ std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape) 
         "token_width is {}, but must be a multiple of {} up to {} that {} tokens fill",
         plan.token_width, kTokenWidthStep, widest_token_tile(shape), shape.tokens);
   }
+  if (token_tiles == 0) token_tiles = ceil_div(shape.tokens, plan.tile_tokens());
   std::int64_t tasks = 0;
   std::int64_t partials = 0;
   for (int index = 0; index < plan.stage_count; ++index) {
@@ -111,12 +104,14 @@ std::optional<std::string> find_flaw(const Plan& plan, const ChainShape& shape) 
     if (auto flaw = find_stage_flaw(plan, stage, layer, shape)) {
       return fmt::format("in stage {}, {}", index, *flaw);
     }
-    tasks += tile_count(plan, stage, layer, shape.tokens) * stage.splits;
+    const std::int64_t tiles = token_tiles * ceil_div(layer.outputs, tile_columns(stage, layer));
+    tasks += tiles * stage.splits;
     if (tasks > kMaxTasks) return fmt::format("the plan has over {} tasks", kMaxTasks);
-    partials += partial_bytes(plan, stage, layer, shape.tokens);
+    partials += tiles * tile_partial_bytes(plan, stage, shape.tokens);
   }
   if (partials > kMaxPartialBytes) {
-    return fmt::format("the split sums take {} bytes, but may take {}", partials, kMaxPartialBytes);
+    return fmt::format("the split-K partials take {} bytes, but may take {}", partials,
+                       kMaxPartialBytes);
   }
   return std::nullopt;
 }
@@ -125,7 +120,12 @@ std::string describe(const Plan& plan) {
   std::string text;
   for (int index = 0; index < plan.stage_count; ++index) {
     const StagePlan& stage = plan.stages[index];
-    text += fmt::format("{}{}x{}", index == 0 ? "" : " | ", plan.tile_tokens(), stage.tile_width);
+    if (index > 0) text += " | ";
+    if (plan.is_decode) {
+      text += fmt::format("{}/{}", stage.tile_width, plan.cluster_size);
+      continue;
+    }
+    text += fmt::format("{}x{}", plan.tile_tokens(), stage.tile_width);
     if (plan.cluster_size == 2) text += stage.pairing == Pairing::kSharedWeights ? "w" : "t";
     if (stage.splits > 1) text += fmt::format("/{}", stage.splits);
   }

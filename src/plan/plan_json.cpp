@@ -12,6 +12,15 @@ namespace {
 
 constexpr std::string_view kSharedWeights = "shared_weights";
 constexpr std::string_view kSharedTokens = "shared_tokens";
+constexpr auto kStageCounts = std::to_array<std::pair<const char*, int StagePlan::*>>(
+    {{"tile_width", &StagePlan::tile_width},
+     {"splits", &StagePlan::splits},
+     {"finisher_lead", &StagePlan::finisher_lead},
+     {"slot_depth", &StagePlan::slot_depth},
+     {"group_rows", &StagePlan::band_tiles},
+     {"window_kib", &StagePlan::window_kib},
+     {"stagger_slots", &StagePlan::stagger_slots},
+     {"waiting_window_kib", &StagePlan::waiting_window_kib}});
 
 /// The library's own conversion would truncate 1.5 and wrap 2^32 + 1.
 int integer(const nlohmann::json& object, const char* key, int fallback) {
@@ -26,14 +35,7 @@ int integer(const nlohmann::json& object, const char* key, int fallback) {
 
 StagePlan parse_stage(const nlohmann::json& json) {
   StagePlan stage;
-  stage.tile_width = integer(json, "tile_width", stage.tile_width);
-  stage.splits = integer(json, "splits", stage.splits);
-  stage.finisher_lead = integer(json, "finisher_lead", stage.finisher_lead);
-  stage.slot_depth = integer(json, "slot_depth", stage.slot_depth);
-  stage.group_rows = integer(json, "group_rows", stage.group_rows);
-  stage.window_kib = integer(json, "window_kib", stage.window_kib);
-  stage.stagger_slots = integer(json, "stagger_slots", stage.stagger_slots);
-  stage.waiting_window_kib = integer(json, "waiting_window_kib", stage.waiting_window_kib);
+  for (const auto& [key, member] : kStageCounts) stage.*member = integer(json, key, stage.*member);
   stage.stream_weights = json.value("stream_weights", stage.stream_weights);
   stage.mixes_experts = json.value("mixes_experts", stage.mixes_experts);
   const std::string pairing = json.value("pairing", std::string(kSharedWeights));
@@ -51,21 +53,15 @@ void to_json(nlohmann::json& json, const Plan& plan) {
   json = {{"cluster_size", plan.cluster_size},
           {"token_width", plan.token_width},
           {"stages", nlohmann::json::array()}};
+  if (plan.is_decode) json["decode"] = true;
   for (int index = 0; index < plan.stage_count; ++index) {
     const StagePlan& stage = plan.stages[index];
-    json["stages"].push_back(
-        {{"tile_width", stage.tile_width},
-         {"splits", stage.splits},
-         {"finisher_lead", stage.finisher_lead},
-         {"slot_depth", stage.slot_depth},
-         {"group_rows", stage.group_rows},
-         {"pairing", stage.pairing == Pairing::kSharedWeights ? kSharedWeights : kSharedTokens},
-         {"stream_weights", stage.stream_weights},
-         {"stagger_slots", stage.stagger_slots},
-         {"window_kib", stage.window_kib}});
-    if (stage.waiting_window_kib != 0)
-      json["stages"].back()["waiting_window_kib"] = stage.waiting_window_kib;
-    if (stage.mixes_experts) json["stages"].back()["mixes_experts"] = true;
+    nlohmann::json& fields = json["stages"].emplace_back();
+    for (const auto& [key, member] : kStageCounts) fields[key] = stage.*member;
+    fields["pairing"] = stage.pairing == Pairing::kSharedWeights ? kSharedWeights : kSharedTokens;
+    fields["stream_weights"] = stage.stream_weights;
+    if (stage.waiting_window_kib == 0) fields.erase("waiting_window_kib");
+    if (stage.mixes_experts) fields["mixes_experts"] = true;
   }
 }
 
@@ -75,7 +71,8 @@ void from_json(const nlohmann::json& json, Plan& plan) {
     throw InvalidArgument(fmt::format("a plan's stages must be a list of at most {}", kMaxLayers));
   }
   plan = {.cluster_size = integer(json, "cluster_size", 1),
-          .token_width = integer(json, "token_width", 0)};
+          .token_width = integer(json, "token_width", 0),
+          .is_decode = json.value("decode", false)};
   for (const nlohmann::json& stage : stages) plan.stages[plan.stage_count++] = parse_stage(stage);
 }
 

@@ -5,134 +5,136 @@
 namespace tilepipe {
 namespace {
 
-// A slot's fixed cost vanishes at about this size, and smaller ones keep the ring fuller.
-constexpr int kSlotBytes = 40 * 1024;
-// Its scales make a slot dearer.
-constexpr int kFp8SlotBytes = 48 * 1024;
-// With this much of its weights in flight, half of the SMs can still saturate DRAM.
-constexpr int kWeightWindowKib = 80;
-// While an input is late, deeper queues than this delay it by more than they gain.
-constexpr int kWaitingWindowKib = 56;
 // A shorter piece of K costs more to hand over than it takes to multiply.
 constexpr int kFewestPieceBlocks = 4;
 
-}  // namespace
+/// Then wide tiles and clusters save no traffic to speak of, and long tasks end further apart.
+bool is_dram_bound(const PlanShape& shape, const PlanFit& fit) {
+  return shape.is_ragged() ? shape.tokens_per_weight < fit.dram_bound_tokens
+                           : shape.chain.tokens <= kWarpgroupRows;
+}
 
-StagePlan with_settings(StagePlan stage, const Plan& layout, const ChainShape& shape,
-                        const LayerShape& layer) {
-  const int bytes = block_bytes(layout, stage, shape);
-  const std::int64_t row_tiles = ceil_div(shape.tokens, layout.tile_tokens());
-  const std::int64_t piece_blocks = k_blocks(layer) / stage.splits;
-  const bool is_fp8 = layer.precision == Precision::kFp8;
-  const int slot_bytes = is_fp8 ? kFp8SlotBytes : kSlotBytes;
-  while (2 * stage.slot_depth <= kMaxSlotDepth && 2 * stage.slot_depth * bytes <= slot_bytes &&
-         4 * stage.slot_depth <= piece_blocks) {
-    stage.slot_depth *= 2;
-  }
-  // Groups hold about 2048 tokens.
-  stage.group_rows = round_up(ceil_div(2048, layout.tile_tokens()), 2);
+/// The settings that order the tiles and steer L2, which are alike for every kernel.
+StagePlan ordered_stage(const PlanShape& shape, int tile_tokens, const LayerShape& layer,
+                        const PlanFit& fit) {
+  StagePlan stage{.band_tiles = round_up(ceil_div(fit.band_tokens, tile_tokens), 2),
+                  .stream_weights = shape.chain.tokens <= fit.streamed_tokens};
   if (layer.link == Link::kRows) {
-    // The next device waits for a whole group, but each group reads the weights again.
-    stage.group_rows = row_tiles <= 16 ? 2 : row_tiles <= 64 ? 4 : 8;
+    // The next device waits for a whole band, but each band reads the weights again.
+    const std::int64_t row_tiles = ceil_div(shape.chain.tokens, tile_tokens);
+    stage.band_tiles = row_tiles <= 16 ? 2 : row_tiles <= 64 ? 4 : 8;
   }
-  stage.stream_weights = shape.tokens <= 1024;
-  if (row_tiles == 1) {
-    stage.window_kib =
-        std::min(stage.window_kib, kWeightWindowKib * bytes / (stage.tile_width * kBlockRowBytes));
-  }
-  if (shape.tokens <= (is_fp8 ? kTileRows : kWarpgroupRows))
-    stage.waiting_window_kib = kWaitingWindowKib;
-  if (shape.tokens >= 1024 && layer.precision != Precision::kMxfp8) {
-    // Three full-width slots last about as long as one warpgroup's epilogue. But with FP8 a
-    // warpgroup that runs alone leaves the tensor cores idle while it adds.
-    stage.stagger_slots = std::min(is_fp8 ? 1 : 3, kRingBytes / (stage.slot_depth * bytes) - 1);
-  }
-  if (stage.splits > 1 && row_tiles > 1) {
-    stage.finisher_lead = static_cast<int>(std::min<std::int64_t>(8, piece_blocks / 4));
+  if (shape.is_ragged()) {
+    // With skewed routing, several tiles read one weight well before the average says so.
+    stage.stream_weights = is_dram_bound(shape, fit);
+    stage.mixes_experts = shape.chain.layer_count > 1 &&
+                          shape.tokens_per_weight >= 2 * fit.dram_bound_tokens &&
+                          shape.tokens_per_weight <= fit.mixed_tokens;
   }
   return stage;
 }
 
-std::vector<Plan> plan_layouts(const ChainShape& shape, const Machine& machine) {
-  const Plan plain{.cluster_size = machine.sms > 1 ? 2 : 1, .stage_count = shape.layer_count};
-  const auto layers = shape.layers();
-  const bool must_swap = shape.precision() == Precision::kMxfp8;
-  std::vector<Plan> layouts;
-  const auto add = [&](std::int64_t token_width) {
-    Plan layout = plain;
-    layout.token_width = static_cast<int>(token_width);
-    if (layouts.empty() || layout != layouts.back()) layouts.push_back(layout);
-  };
-  const int widest = widest_token_tile(shape);
-  if (!must_swap) add(0);
-  if (shape.tokens <= kWarpgroupRows || !std::ranges::all_of(layers, [](const LayerShape& layer) {
-        return can_swap(layer) && layer.link == Link::kNone;
-      })) {
-    if (must_swap) add(widest);
-    return layouts;
-  }
+}  // namespace
+
+std::vector<Plan> PlanSpace::layouts() const {
+  const ChainShape& chain = shape.chain;
+  const bool clusters = machine.sms >= kernel.cluster_size &&
+                        !(shape.is_ragged() && is_dram_bound(shape, machine.planning));
+  Plan layout{.cluster_size = clusters ? kernel.cluster_size : 1, .stage_count = chain.layer_count};
+  const bool must_swap = traits(chain.main_loop()).swapping == Swapping::kAlways;
+  // Nothing promises that swapping the operands keeps the tensor cores' order of addition.
+  const bool varies = chain.tokens > kWarpgroupRows &&
+                      (must_swap || !constraints.batch_invariant) &&
+                      std::ranges::all_of(chain.layers(), [](const LayerShape& layer) {
+                        return can_swap(layer) && layer.link == Link::kNone;
+                      });
+  if (must_swap) layout.token_width = widest_token_tile(chain);
+  if (!varies) return {layout};
 
   // The fewest token tiles that hold the tokens, and the next few counts, each evenly filled.
-  const std::int64_t fewest = ceil_div(shape.tokens, widest);
+  std::vector<Plan> plans(must_swap ? 0 : 1, layout);
+  const std::int64_t fewest =
+      ceil_div(chain.tokens, std::min(widest_token_tile(chain), kernel.most_tile_tokens));
   for (std::int64_t tiles = fewest; tiles <= std::min(fewest + 2, 2 * fewest); ++tiles) {
-    const std::int64_t width = round_up(ceil_div(shape.tokens, tiles), kTokenWidthStep);
-    if (width > kWarpgroupRows) add(width);
+    layout.token_width =
+        round_up(static_cast<int>(ceil_div(chain.tokens, tiles)), kernel.tile_token_step);
+    if (layout.token_width >= kernel.fewest_tile_tokens &&
+        (plans.empty() || layout != plans.back()))
+      plans.push_back(layout);
   }
-  return layouts;
+  return plans;
 }
 
-std::vector<StagePlan> stage_choices(const Plan& layout, const ChainShape& shape, int layer,
-                                     const Machine& machine) {
-  const LayerShape& sizes = shape.layers()[layer];
-  const std::int64_t row_tiles = ceil_div(shape.tokens, layout.tile_tokens());
-  const int step = layout.is_swapped() ? kTileRows : tile_width_step(sizes);
-  // With few tokens a wider tile saves no traffic to speak of, and long tasks end further apart.
-  const int widest = layout.is_swapped() || shape.tokens <= kWarpgroupRows
-                         ? std::max(step, kTileRows)
-                         : kMaxTileWidth;
+std::vector<StagePlan> PlanSpace::stages(const Plan& layout, int index) const {
+  const LayerShape& layer = shape.chain.layers()[index];
+  const bool is_ragged = shape.is_ragged();
+  const int tile_tokens = is_ragged ? kTileRows : layout.tile_tokens();
+  const std::int64_t row_tiles =
+      is_ragged ? shape.token_tiles : ceil_div(shape.chain.tokens, tile_tokens);
+  // Only the routing tells how ragged tiles fall into waves, so fitting a width to the waves takes
+  // a measurement.
+  const bool only_halves = is_ragged && !is_for_tuning;
+  const bool any_width = is_ragged && is_for_tuning;
+  const bool is_narrow =
+      layout.is_swapped() || (is_dram_bound(shape, machine.planning) && !any_width);
+  const int step = layout.is_swapped() ? kTileRows : tile_width_step(layer);
+  // A split's partials fit the workspace only for few tokens, so no split suits every count.
+  const int most_splits =
+      is_ragged || constraints.batch_invariant
+          ? 1
+          : static_cast<int>(smaller(k_blocks(layer) / kFewestPieceBlocks, kMaxSplits));
+  const auto most_split_tasks =
+      static_cast<int>(machine.sms * (index + 1 < layout.stage_count ? kernel.split_waves
+                                                                     : kernel.last_split_waves));
 
   std::vector<StagePlan> choices;
-  for (int width = widest; width >= step; width -= step) {
-    if (!allows_width(sizes, width)) continue;
-    StagePlan stage{.tile_width = width};
-    const std::int64_t tiles = row_tiles * ceil_div(sizes.outputs, tile_columns(stage, sizes));
-    // Narrow tiles and splits serve to fill the SMs, which a few waves do anyway.
-    if (2 * width < kMaxTileWidth && tiles > 4 * std::int64_t{machine.sms} && !choices.empty())
-      break;
-    for (stage.splits = 1; stage.splits <= kMaxSplits; ++stage.splits) {
-      if (stage.splits > 1 && (k_blocks(sizes) < std::int64_t{stage.splits} * kFewestPieceBlocks ||
-                               tiles * stage.splits > (layer + 1 == shape.layer_count ? 5 : 2) *
-                                                          std::int64_t{machine.sms} / 2)) {
+  StagePlan stage = ordered_stage(shape, tile_tokens, layer, machine.planning);
+  const auto add = [&](Pairing pairing) {
+    choices.emplace_back(stage).pairing = pairing;
+    kernel.fill_settings(choices.back(), layout, shape, layer, machine);
+  };
+  for (int width = is_narrow ? std::max(step, kTileRows) : kMaxTileWidth; width >= step;
+       width -= only_halves ? width / 2 : step) {
+    if (!allows_width(layer, width)) continue;
+    stage.tile_width = width;
+    const std::int64_t column_tiles = ceil_div(layer.outputs, tile_columns(stage, layer));
+    const std::int64_t tiles = row_tiles * column_tiles;
+    const double waves = static_cast<double>(tiles) / machine.sms;
+    if (!is_ragged && width < kTileRows && waves > kernel.narrow_waves && !choices.empty()) break;
+    // It takes half of the SMs to saturate DRAM.
+    if (only_halves && width > step && (waves < 0.5 || column_tiles == 1)) continue;
+    for (stage.splits = 1; stage.splits <= std::max(1, most_splits); ++stage.splits) {
+      if (stage.splits > 1 && (tiles * stage.splits > most_split_tasks ||
+                               tiles * tile_partial_bytes(layout, stage, shape.chain.tokens) >
+                                   kernel.most_partial_bytes / layout.stage_count)) {
         break;
       }
-      stage.pairing = Pairing::kSharedTokens;
-      choices.push_back(with_settings(stage, layout, shape, sizes));
-      if (layout.cluster_size == 2 && row_tiles > 1) {
-        stage.pairing = Pairing::kSharedWeights;
-        choices.push_back(with_settings(stage, layout, shape, sizes));
-      }
+      // Ragged tiles fall back on sharing tokens wherever a weight has no second token tile.
+      const bool picks_pairing = layout.cluster_size > 1 && !is_ragged;
+      if (picks_pairing) add(Pairing::kSharedTokens);
+      if (!picks_pairing || row_tiles > 1) add(Pairing::kSharedWeights);
     }
+    if (only_halves && waves >= 1) break;
   }
   return choices;
 }
 
-std::vector<Plan> setting_variants(const Plan& plan, const ChainShape& shape) {
-  std::vector<Plan> variants;
-  const auto vary = [&](auto change) {
-    Plan variant = plan;
-    std::for_each_n(variant.stages.begin(), variant.stage_count, change);
-    if (variant != plan && !find_flaw(variant, shape)) variants.push_back(variant);
+std::vector<Plan> PlanSpace::variants(const Plan& plan) const {
+  std::vector<Plan> plans;
+  const auto vary = [&](Variation change) {
+    for (StagePlan& stage : std::span(plans.emplace_back(plan).stages).first(plan.stage_count))
+      change(stage, shape);
   };
-  vary([](StagePlan& stage) { stage.stream_weights = !stage.stream_weights; });
-  vary([](StagePlan& stage) { stage.slot_depth *= 2; });
-  vary([](StagePlan& stage) { stage.window_kib = StagePlan().window_kib; });
-  vary([](StagePlan& stage) { stage.finisher_lead += stage.splits > 1 ? 6 : 0; });
-  if (shape.tokens > kWarpgroupRows) {
-    vary([](StagePlan& stage) { stage.stagger_slots = stage.stagger_slots == 0 ? 2 : 0; });
+  vary([](StagePlan& stage, const PlanShape&) { stage.stream_weights ^= true; });
+  std::ranges::for_each(kernel.variations, vary);
+  if (shape.is_ragged()) {
+    vary([](StagePlan& stage, const PlanShape&) { stage.mixes_experts ^= true; });
+  } else if (2 * shape.chain.tokens > machine.planning.band_tokens) {
+    vary([](StagePlan& stage, const PlanShape&) {
+      stage.band_tiles = round_up(stage.band_tiles / 2, 2);
+    });
   }
-  if (shape.tokens > 1024)
-    vary([](StagePlan& stage) { stage.group_rows = round_up(stage.group_rows / 2, 2); });
-  return variants;
+  return plans;
 }
 
 }  // namespace tilepipe

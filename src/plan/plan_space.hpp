@@ -1,25 +1,27 @@
-// The plans that the planner chooses among.
+// The plans that the planner chooses among. The bounds leave out what the cost model would
+// misjudge.
 #pragma once
 
 #include <vector>
 
-#include "plan/machine.hpp"
-#include "plan/plan.hpp"
+#include "plan/planner.hpp"
 
 namespace tilepipe {
 
-/// Fills in the settings that follow from the tile's shape.
-StagePlan with_settings(StagePlan stage, const Plan& layout, const ChainShape& shape,
-                        const LayerShape& layer);
+struct PlanSpace {
+  const PlanShape& shape;
+  const KernelSpec& kernel;
+  const Machine& machine;  ///< With the SMs that the launch may use.
+  Constraints constraints;
+  /// The plans will be measured, so those that only a measurement can judge belong too.
+  bool is_for_tuning;
 
-/// The choices that hold for all stages: plans whose stages are yet to be filled in.
-std::vector<Plan> plan_layouts(const ChainShape& shape, const Machine& machine);
-
-/// The tilings worth considering for one layer of such a plan. There is always one with no split.
-std::vector<StagePlan> stage_choices(const Plan& layout, const ChainShape& shape, int layer,
-                                     const Machine& machine);
-
-/// The same plan with one setting changed that the cost model cannot judge.
-std::vector<Plan> setting_variants(const Plan& plan, const ChainShape& shape);
+  /// The choices that hold for all stages: plans whose stages are yet to be filled in.
+  [[nodiscard]] std::vector<Plan> layouts() const;
+  /// The tilings for one layer of such a plan. The first has no split.
+  [[nodiscard]] std::vector<StagePlan> stages(const Plan& layout, int index) const;
+  /// The same plan with one setting changed that the cost model cannot judge. Some may have flaws.
+  [[nodiscard]] std::vector<Plan> variants(const Plan& plan) const;
+};
 
 }  // namespace tilepipe

@@ -54,7 +54,7 @@ std::pair<Schedule, ExpertSchedule> make_schedule(const ExpertShape& shape, cons
                          .top_k = shape.top_k,
                          .experts = shape.experts,
                          .tile_rows = schedule.token_box_rows,
-                         .group_rows = schedule.token_box_rows * plan.stages[0].group_rows,
+                         .band_rows = schedule.token_box_rows * plan.stages[0].band_tiles,
                          .is_busiest_first = plan.stages[0].mixes_experts,
                          .flags_per_tile = 0,
                          .combine_items = 0,
@@ -111,7 +111,7 @@ void route(const Choices& choices, const ExpertSchedule& schedule) {
       }
     }
   };
-  std::vector<TileGroup> experts(schedule.experts);
+  std::vector<RasterBand> experts(schedule.experts);
   for_each_slot([&](int /*token*/, int /*slot*/, int expert) {
     if (expert >= 0) ++experts[expert].rows;
   });
@@ -126,9 +126,9 @@ void route(const Choices& choices, const ExpertSchedule& schedule) {
   int rows = 0;
   int tiles = 0;
   for (const int index : order) {
-    const TileGroup expert{index, tiles, rows, experts[index].rows};
+    const RasterBand expert{index, tiles, rows, experts[index].rows};
     for (int tile = 0; tile < ceil_div(expert.rows, schedule.tile_rows); ++tile) {
-      routing.groups[tiles++] = group_of(schedule, expert, tile);
+      routing.bands[tiles++] = band_of(schedule, expert, tile);
     }
     rows += round_up(expert.rows, kExpertRowStep);
     experts[index] = {index, expert.first_tile, expert.first_row, 0};
@@ -138,7 +138,7 @@ void route(const Choices& choices, const ExpertSchedule& schedule) {
   for_each_slot([&](int token, int slot, int index) {
     routing.places[slot] = {-1, -1};
     if (index < 0) return;
-    TileGroup& expert = experts[index];
+    RasterBand& expert = experts[index];
     routing.places[slot] = {expert.first_row + expert.rows,
                             expert.first_tile + expert.rows / schedule.tile_rows};
     routing.token_of_row[expert.first_row + expert.rows++] = token;

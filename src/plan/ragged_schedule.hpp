@@ -21,8 +21,8 @@ inline constexpr int kCombineColumnStep = 256;
 /// Their tensor maps must fit a launch's parameters.
 inline constexpr int kMaxGroups = 64;
 
-/// Token tiles that sweep one weight together.
-struct alignas(16) TileGroup {
+/// The token tiles that sweep one weight together.
+struct alignas(16) RasterBand {
   int weight;  ///< The expert, or the GEMM of a group.
   int first_tile;
   int first_row;
@@ -38,7 +38,7 @@ struct alignas(8) SlotPlace {
 /// The slots sorted by expert. It lies in the workspace, and is made where the ids are.
 struct Routing {
   int* row_tiles;
-  TileGroup* groups;  ///< One for each token tile.
+  RasterBand* bands;  ///< One for each token tile.
   int* token_of_row;
   SlotPlace* places;
   int* counts;  ///< For a GPU that sorts with several blocks: each one's slots of each expert.
@@ -51,7 +51,7 @@ struct ExpertSchedule {
   int top_k;
   int experts;
   int tile_rows;          ///< In a full token tile.
-  int group_rows;         ///< In a full TileGroup.
+  int band_rows;          ///< In a full RasterBand.
   bool is_busiest_first;  ///< Otherwise experts lie in the order of their ids.
   int flags_per_tile;
   int combine_items;
@@ -73,36 +73,37 @@ struct GroupSchedule {
 };
 
 /// The table's entry for token tile `tile` of an expert with `rows` slots.
-TILEPIPE_HOST_DEVICE TileGroup group_of(const ExpertSchedule& schedule, const TileGroup& expert,
+TILEPIPE_HOST_DEVICE RasterBand band_of(const ExpertSchedule& schedule, const RasterBand& expert,
                                         int tile) {
-  const int tiles = schedule.group_rows / schedule.tile_rows;
-  const int before = tile / tiles * schedule.group_rows;
+  const int tiles = schedule.band_rows / schedule.tile_rows;
+  const int before = tile / tiles * schedule.band_rows;
   return {expert.weight, expert.first_tile + tile / tiles * tiles, expert.first_row + before,
-          smaller(expert.rows - before, schedule.group_rows)};
+          smaller(expert.rows - before, schedule.band_rows)};
 }
 
-/// The tile that block `rank` takes for the group's ticket number `in_group`, with all of K.
-TILEPIPE_HOST_DEVICE Task task_in_group(const Schedule& schedule, int stage, const TileGroup& group,
-                                        int column_tiles, int k_blocks, int in_group, int rank) {
-  const int tiles = ceil_div(group.rows, schedule.token_box_rows);
-  const int strip = in_group / tiles;
-  const int in_strip = in_group - strip * tiles;
-  const bool pairs_rows = schedule.cluster_size == 2 &&
-                          schedule.stages[stage].plan.pairing == Pairing::kSharedWeights &&
-                          (in_strip | 1) < tiles && 2 * strip + 1 < column_tiles;
-  const int tile = pairs_rows ? (in_strip & ~1) + rank : in_strip;
+/// The tile that block `rank` takes for the band's ticket number `in_band`, with all of K.
+TILEPIPE_HOST_DEVICE Task task_in_band(const Schedule& schedule, int stage, const RasterBand& band,
+                                       int column_tiles, int k_blocks, int in_band, int rank) {
+  const int tiles = ceil_div(band.rows, schedule.token_box_rows);
+  const int strip = in_band / tiles;
+  const int in_strip = in_band - strip * tiles;
+  const int others = schedule.cluster_size - 1;
+  const int first_column = schedule.cluster_size * strip;
+  const bool shares_weights = schedule.stages[stage].plan.pairing == Pairing::kSharedWeights &&
+                              (in_strip | others) < tiles && first_column + others < column_tiles;
+  const int tile = shares_weights ? (in_strip & ~others) + rank : in_strip;
   Task work{};
   work.stage = stage;
-  work.row_tile = group.first_tile + tile;
-  work.column_tile = schedule.cluster_size * strip + (pairs_rows ? in_strip & 1 : rank);
+  work.row_tile = band.first_tile + tile;
+  work.column_tile = first_column + (shares_weights ? in_strip & others : rank);
   work.k_end = k_blocks;
-  work.rows = smaller(group.rows - tile * schedule.token_box_rows, schedule.token_box_rows);
-  work.weight_partner = pairs_rows ? 1 : 0;
-  work.token_partner = schedule.cluster_size - 1 - work.weight_partner;
+  work.rows = smaller(band.rows - tile * schedule.token_box_rows, schedule.token_box_rows);
+  work.weight_sharers = shares_weights ? others : 0;
+  work.token_sharers = others - work.weight_sharers;
   work.needs_weights = work.has_tile = work.column_tile < column_tiles;
   work.is_finisher = true;
-  work.weight = group.weight;
-  work.first_row = group.first_row + tile * schedule.token_box_rows;
+  work.weight = band.weight;
+  work.first_row = band.first_row + tile * schedule.token_box_rows;
   return work;
 }
 
@@ -122,7 +123,7 @@ TILEPIPE_HOST_DEVICE TicketRules rules_for_routing(const TicketRules& bounds,
           row_tiles * experts.flags_per_tile};
 }
 
-/// Tickets run through stages, then experts, then as in task(). A task past the last stage combines
+/// Tickets run through stages, then experts, then as in task(). A task that combines takes
 /// the items from `first_row` on, of which it has `rows`.
 TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, const ExpertSchedule& experts,
                                int row_tiles, int ticket, int rank) {
@@ -132,13 +133,14 @@ TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, const ExpertSchedule& e
       if (stage.plan.mixes_experts) {
         ticket = ticket % 2 == 0 ? ticket / 2 : row_tiles * stage.strips.value - 1 - ticket / 2;
       }
-      const TileGroup group = experts.routing.groups[ticket / stage.strips];
-      return task_in_group(schedule, index, group, stage.column_tiles, stage.k_blocks,
-                           ticket - group.first_tile * stage.strips.value, rank);
+      const RasterBand band = experts.routing.bands[ticket / stage.strips];
+      return task_in_band(schedule, index, band, stage.column_tiles, stage.k_blocks,
+                          ticket - band.first_tile * stage.strips.value, rank);
     }
     ticket -= row_tiles * stage.strips.value;
   }
   Task work{};
+  work.kind = StageKind::kCombine;
   work.stage = schedule.stage_count;
   work.first_row =
       smaller((ticket * schedule.cluster_size + rank) * kCombineItems, experts.combine_items);
@@ -186,16 +188,15 @@ TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, const GroupSchedule& gr
       index += step;
   }
   const GroupProblem& problem = groups.problems[index];
-  const int strips =
-      (problem.column_tiles + schedule.cluster_size - 1) >> schedule.cluster_size / 2;
-  const int group_tiles = schedule.stages[0].plan.group_rows;
+  const int strips = (problem.column_tiles + schedule.cluster_size - 1) >> schedule.cluster_shift;
+  const int band_tiles = schedule.stages[0].plan.band_tiles;
   const int in_problem = ticket - problem.first_ticket;
-  const int first_tile = in_problem / (strips * group_tiles) * group_tiles;
+  const int first_tile = in_problem / (strips * band_tiles) * band_tiles;
   const int first_row = first_tile * schedule.token_box_rows;
-  const TileGroup group{index, first_tile, first_row,
-                        smaller(problem.tokens - first_row, group_tiles * schedule.token_box_rows)};
-  return task_in_group(schedule, 0, group, problem.column_tiles, problem.k_blocks,
-                       in_problem - first_tile * strips, rank);
+  const RasterBand band{index, first_tile, first_row,
+                        smaller(problem.tokens - first_row, band_tiles * schedule.token_box_rows)};
+  return task_in_band(schedule, 0, band, problem.column_tiles, problem.k_blocks,
+                      in_problem - first_tile * strips, rank);
 }
 
 /// The shape of one token tile's work, which is what a plan for these must fit.

@@ -1,11 +1,13 @@
 #include "plan/schedule.hpp"
 
+#include <bit>
+
 namespace tilepipe {
 namespace {
 
-int tickets_in_group(int rows, const StageSchedule& stage, int cluster_size) {
-  if (cluster_size == 2 && stage.plan.pairing == Pairing::kSharedWeights) {
-    return rows * (stage.column_tiles / 2) + (stage.column_tiles % 2) * ceil_div(rows, 2);
+int tickets_in_band(int rows, const StageSchedule& stage, int cluster_size) {
+  if (stage.plan.pairing == Pairing::kSharedWeights && stage.column_tiles % cluster_size == 1) {
+    return rows * (stage.column_tiles / cluster_size) + ceil_div(rows, cluster_size);
   }
   return rows * ceil_div(stage.column_tiles, cluster_size);
 }
@@ -19,12 +21,13 @@ Schedule make_schedule(const ChainShape& shape, const Plan& plan, int first_laye
   schedule.tile_tokens = plan.tile_tokens();
   schedule.row_tiles = ceil_div(schedule.tokens, schedule.tile_tokens);
   schedule.cluster_size = plan.cluster_size;
+  schedule.cluster_shift = std::countr_zero(static_cast<unsigned>(plan.cluster_size));
   schedule.token_box_rows = token_box_rows(plan, shape.tokens);
   schedule.partial_rows = partial_rows(plan, shape.tokens);
   schedule.is_swapped = plan.is_swapped();
-  schedule.precision = shape.precision();
-  schedule.block_k = block_k(schedule.precision);
-  schedule.token_row_bytes = token_row_bytes(schedule.precision);
+  schedule.main_loop = shape.main_loop();
+  schedule.block_k = block_k(schedule.main_loop);
+  schedule.token_row_bytes = token_row_bytes(schedule.main_loop);
   schedule.first_layer = first_layer;
   schedule.stage_count = layer_count;
 
@@ -42,13 +45,13 @@ Schedule make_schedule(const ChainShape& shape, const Plan& plan, int first_laye
     stage.quantizes_output = layer.quantizes_output;
     stage.splits = {stage.plan.splits};
 
-    const int group_rows = smaller(stage.plan.group_rows, schedule.row_tiles);
-    const int left_rows = schedule.row_tiles % group_rows;
-    stage.strip_tickets = {group_rows};
-    stage.last_strip_tickets = {left_rows == 0 ? group_rows : left_rows};
-    stage.group_tickets = {tickets_in_group(group_rows, stage, plan.cluster_size)};
-    stage.split_tickets = {schedule.row_tiles / group_rows * stage.group_tickets.value +
-                           tickets_in_group(left_rows, stage, plan.cluster_size)};
+    const int band_rows = smaller(stage.plan.band_tiles, schedule.row_tiles);
+    const int left_rows = schedule.row_tiles % band_rows;
+    stage.strip_tickets = {band_rows};
+    stage.last_strip_tickets = {left_rows == 0 ? band_rows : left_rows};
+    stage.band_tickets = {tickets_in_band(band_rows, stage, plan.cluster_size)};
+    stage.split_tickets = {schedule.row_tiles / band_rows * stage.band_tickets.value +
+                           tickets_in_band(left_rows, stage, plan.cluster_size)};
     stage.first_ticket = schedule.ticket_count;
     schedule.ticket_count += stage.split_tickets.value * stage.plan.splits;
 

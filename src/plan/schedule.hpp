@@ -9,9 +9,20 @@
 
 namespace tilepipe {
 
-/// The most workspace that a plan's split sums may take.
+/// The most workspace that a plan's split-K partials may take.
 inline constexpr std::int64_t kMaxPartialBytes = std::int64_t{48} << 20;
 
+/// The most blocks in a cluster, which has a power of two. task() takes any. The kernel's loaders
+/// are compiled for this bound, which at 2 makes their turns constants.
+inline constexpr int kMaxClusterSize = 2;
+
+enum class StageKind : std::uint8_t {
+  kGemm,
+  kRowPass,  ///< Normalises or quantises rows of x (norm_schedule.hpp).
+  kCombine,  ///< Adds up each token's weighted results from its experts (ragged_schedule.hpp).
+};
+
+/// A GEMM stage.
 struct StageSchedule {
   StagePlan plan;
   int outputs;
@@ -23,8 +34,8 @@ struct StageSchedule {
   int k_blocks;
   Divisor splits;
   Divisor split_tickets;  ///< Tickets in one piece of K.
-  Divisor group_tickets;  ///< Tickets in a full group of token tiles.
-  Divisor strip_tickets;  ///< Tickets in one strip of a full group.
+  Divisor band_tickets;   ///< Tickets in a full raster band: the token tiles that sweep together.
+  Divisor strip_tickets;  ///< Tickets in one strip of a full band.
   Divisor last_strip_tickets;
   int first_ticket;
   int first_tile_flag;
@@ -47,29 +58,31 @@ struct Schedule {
   int partial_floats;
   int first_layer;
   int stage_count;
-  int block_k;          ///< The values in a K block.
-  int token_row_bytes;  ///< One token's part of a K block.
+  int block_k;                 ///< The values in a K block.
+  int token_row_bytes;         ///< One token's part of a K block.
+  std::uint8_t cluster_shift;  ///< The base-2 logarithm of `cluster_size`.
   bool is_swapped;
-  Precision precision;
+  MainLoop main_loop;
   StageSchedule stages[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
 };
 
-/// One K range of one tile.
+/// One K range of one tile, or some rows of a stage of another kind.
 struct Task {
-  int stage;
+  int stage;  ///< Among the GEMMs. A pass before them has -1, and one after them their count.
   int row_tile;
   int column_tile;
   int split;
   int k_begin;  ///< In K blocks.
   int k_end;
   int rows;  ///< Tokens that it loads; zero beyond the last token tile.
-  /// The block of the cluster that has the same weights is rank ^ weight_partner; zero for none.
-  int weight_partner;
-  int token_partner;
+  /// The cluster's other blocks that have the same weights, or tokens: all of them or none.
+  int weight_sharers;
+  int token_sharers;
   bool needs_weights;
-  /// False for the spare half of a cluster, which only loads its share of the common operand.
+  /// False for a spare block of a cluster, which only loads its share of the common operand.
   bool has_tile;
   bool is_finisher;
+  StageKind kind;
   int weight;  ///< These two only for experts and groups (ragged_schedule.hpp).
   int first_row;
 };
@@ -84,8 +97,8 @@ inline Schedule make_schedule(const ChainShape& shape, const Plan& plan) {
 
 /// The work of block `rank` of the cluster that holds `ticket`.
 ///
-/// Tickets run through stages, then pieces of K, then groups of token tiles, then columns, and
-/// fastest through the group's token tiles.
+/// Tickets run through stages, then pieces of K, then raster bands of token tiles, then columns,
+/// and fastest through the band's token tiles.
 TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, int ticket, int rank) {
   Task work{};
   while (work.stage + 1 < schedule.stage_count &&
@@ -98,28 +111,30 @@ TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, int ticket, int rank) {
   const int in_stage = ticket - stage.first_ticket;
   work.split = in_stage / stage.split_tickets;
   const int in_split = in_stage - work.split * stage.split_tickets.value;
-  const int group = in_split / stage.group_tickets;
-  const int in_group = in_split - group * stage.group_tickets.value;
-  const int first_row = group * plan.group_rows;
-  const Divisor strip_tickets = plan.group_rows <= schedule.row_tiles - first_row
+  const int band = in_split / stage.band_tickets;
+  const int in_band = in_split - band * stage.band_tickets.value;
+  const int first_row = band * plan.band_tiles;
+  const Divisor strip_tickets = plan.band_tiles <= schedule.row_tiles - first_row
                                     ? stage.strip_tickets
                                     : stage.last_strip_tickets;
   // A strip is a cluster's worth of columns. It takes a ticket for each token tile.
-  const int strip = in_group / strip_tickets;
-  const int in_strip = in_group - strip * strip_tickets.value;
+  const int strip = in_band / strip_tickets;
+  const int in_strip = in_band - strip * strip_tickets.value;
 
+  const int others = schedule.cluster_size - 1;
   const auto take = [&](int row, int column, Pairing pairing) {
     work.row_tile = first_row + row;
     work.column_tile = schedule.cluster_size * strip + column;
-    work.weight_partner = pairing == Pairing::kSharedWeights ? 1 : 0;
-    work.token_partner = schedule.cluster_size - 1 - work.weight_partner;
+    work.weight_sharers = pairing == Pairing::kSharedWeights ? others : 0;
+    work.token_sharers = others - work.weight_sharers;
   };
-  const bool pairs_rows = schedule.cluster_size == 2 && plan.pairing == Pairing::kSharedWeights;
-  if (pairs_rows && 2 * strip + 1 == stage.column_tiles) {  // A last strip of one column.
-    take(2 * in_strip + rank, 0, Pairing::kSharedWeights);
-  } else if (pairs_rows && (in_strip | 1) < strip_tickets.value) {
-    take((in_strip & ~1) + rank, in_strip & 1, Pairing::kSharedWeights);
-  } else {  // Also for an odd token tile that has no other to pair with.
+  const bool shares_weights = others > 0 && plan.pairing == Pairing::kSharedWeights;
+  const int columns_left = stage.column_tiles - schedule.cluster_size * strip;
+  if (shares_weights && columns_left == 1) {
+    take(schedule.cluster_size * in_strip + rank, 0, Pairing::kSharedWeights);
+  } else if (shares_weights && columns_left > others && (in_strip | others) < strip_tickets.value) {
+    take((in_strip & ~others) + rank, in_strip & others, Pairing::kSharedWeights);
+  } else {  // Also for the token tiles and columns that are too few to fill a cluster.
     take(in_strip, rank, Pairing::kSharedTokens);
   }
 
@@ -141,7 +156,7 @@ TILEPIPE_HOST_DEVICE int tile_flag(const StageSchedule& stage, int row_tile, int
   return stage.first_tile_flag + row_tile * stage.flags_per_row + column_tile;
 }
 
-/// Numbers the pieces that hand their sums to a finisher. One tile's are adjacent.
+/// Numbers the pieces that hand their partials to a finisher. One tile's are adjacent.
 TILEPIPE_HOST_DEVICE int partial_index(const StageSchedule& stage, const Task& work, int split) {
   return (work.row_tile * stage.column_tiles + work.column_tile) * (stage.plan.splits - 1) + split;
 }
@@ -150,7 +165,7 @@ TILEPIPE_HOST_DEVICE int partial_flag(const StageSchedule& stage, const Task& wo
   return stage.first_partial_flag + partial_index(stage, work, split);
 }
 
-/// Where a piece's FP32 sums start in the workspace's partial area.
+/// Where a piece's FP32 partials start in the workspace's partial area.
 TILEPIPE_HOST_DEVICE int partial_offset(const Schedule& schedule, const Task& work, int split) {
   const StageSchedule& stage = schedule.stages[work.stage];
   return stage.first_partial_float +
@@ -190,7 +205,7 @@ TILEPIPE_HOST_DEVICE int blocks_before_flag(const Schedule& schedule, const Task
          schedule.block_k;
 }
 
-/// The pieces whose sums the task adds to its own.
+/// The pieces whose partials the task adds to its accumulators.
 TILEPIPE_HOST_DEVICE FlagRange addend_flags(const Schedule& schedule, const Task& work) {
   if (!work.is_finisher || !work.has_tile) return {0, 0};
   const int first = partial_flag(schedule.stages[work.stage], work, 0);

@@ -28,7 +28,7 @@ struct SignalSlot {
 
 /// How one launch shares out its tickets. A worker is a cluster, or a thread on the CPU.
 struct TicketRules {
-  Scheduler scheduler;  ///< Never kAuto.
+  Scheduler scheduler;  ///< kAuto only for AdaptiveTickets.
   int workers;
   int ticket_count;
   int flag_count;
@@ -89,13 +89,19 @@ class TicketSource {
   [[nodiscard]] TILEPIPE_HOST_DEVICE std::uint32_t epoch() const { return epoch_; }
 
  private:
-  TILEPIPE_HOST_DEVICE int draw() {
+  friend class AdaptiveTickets;
+
+  /// Returns the value from before.
+  TILEPIPE_HOST_DEVICE std::uint64_t add_to_counter(std::uint64_t amount) const {
 #ifdef __CUDA_ARCH__
-    const std::uint64_t drawn =
-        atomicAdd(reinterpret_cast<unsigned long long*>(&slot_.header->counter), 1ULL);
+    return atomicAdd(reinterpret_cast<unsigned long long*>(&slot_.header->counter), amount);
 #else
-    const std::uint64_t drawn = std::atomic_ref(slot_.header->counter).fetch_add(1);
+    return std::atomic_ref(slot_.header->counter).fetch_add(amount);
 #endif
+  }
+
+  TILEPIPE_HOST_DEVICE int draw() {
+    const std::uint64_t drawn = add_to_counter(1);
     epoch_ = static_cast<std::uint32_t>(drawn >> 32) + 1;
     const auto number = static_cast<int>(static_cast<std::uint32_t>(drawn));
     // A dynamic worker stops at its first draw past the end; the others draw once.

@@ -17,15 +17,20 @@ struct PlacedStage {
   std::uint32_t entry_count = 0;
 };
 
-/// How one stage ended in the first bad run since the last check. It lies in host memory.
+/// How one stage ended in a bad run.
 struct StageFault {
-  std::uint32_t is_recorded = 0;
   std::uint32_t finished = 0;
   std::uint32_t strays = 0;
   std::uint32_t timed_out = 0;
   std::int32_t unready_tile = kNoTile;
   std::uint32_t arrived = 0;  ///< Of the tiles that `unready_tile` needs.
   std::uint32_t needed = 0;
+};
+
+/// The first bad run that the program has yet to hear of. It lies in host memory.
+struct RunFault {
+  std::uint32_t is_raised = 0;
+  StageFault stages[kMostStages];  // NOLINT(modernize-avoid-c-arrays): indexed in a kernel.
 };
 
 TILEPIPE_HOST_DEVICE bool went_wrong(const PlacedStage& stage) {
@@ -35,7 +40,7 @@ TILEPIPE_HOST_DEVICE bool went_wrong(const PlacedStage& stage) {
 
 TILEPIPE_HOST_DEVICE StageFault diagnose(const PlacedStage& stage) {
   const StageProgress& progress = *stage.handle.progress;
-  StageFault fault{1, progress.finished, progress.strays, progress.abandoned == progress.epoch};
+  StageFault fault{progress.finished, progress.strays, progress.abandoned == progress.epoch};
   for (std::uint32_t i = 0; i < stage.entry_count && fault.unready_tile == kNoTile; ++i) {
     const ScoreboardEntry& entry = stage.scoreboard[i];
     fault.arrived = entry.arrivals - progress.epoch * entry.needed;
@@ -60,12 +65,8 @@ TILEPIPE_HOST_DEVICE void repair(const PlacedStage& stage) {
 }
 
 /// `is_bad_run` is whether any stage went wrong, since that spoils the counters of its consumers.
-TILEPIPE_HOST_DEVICE void close_stage(const PlacedStage& stage, bool is_bad_run,
-                                      StageFault& fault) {
-  if (is_bad_run) {
-    if (fault.is_recorded == 0) fault = diagnose(stage);
-    repair(stage);
-  }
+TILEPIPE_HOST_DEVICE void close_stage(const PlacedStage& stage, bool is_bad_run) {
+  if (is_bad_run) repair(stage);
   StageProgress& progress = *stage.handle.progress;
   progress = {progress.epoch + 1, progress.epoch};
 }

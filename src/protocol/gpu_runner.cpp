@@ -1,11 +1,12 @@
 #include <algorithm>
+#include <array>
 #include <set>
 
+#include "backend/cuda/peers.hpp"
+#include "backend/cuda/runtime.hpp"
+#include "backend/cuda/serial_order.hpp"
+#include "backend/gpus.hpp"
 #include "core/refuse.hpp"
-#include "cuda/gpu.hpp"
-#include "cuda/peers.hpp"
-#include "cuda/runtime.hpp"
-#include "cuda/streams.hpp"
 #include "protocol/close_launch.hpp"
 #include "protocol/runner.hpp"
 
@@ -33,7 +34,7 @@ void connect_gpus(int from, int to) {
 }
 
 /// Where one stage is launched.
-struct Lane {
+struct StageQueue {
   int stage = 0;
   int gpu = 0;
   int sms = 0;
@@ -43,7 +44,7 @@ struct Lane {
   std::vector<cudaEvent_t> follows = {};
 };
 
-Lane make_lane(int stage, const Processor& processor) {
+StageQueue make_queue(int stage, const Processor& processor) {
   const int ordinal = memory_of(processor).gpu;
   const gpu::Event ended = gpu::make_event(ordinal);
   if (const auto* partition = std::get_if<Partition>(&processor)) {
@@ -58,64 +59,68 @@ Lane make_lane(int stage, const Processor& processor) {
 class GpuRunner final : public Runner {
  public:
   explicit GpuRunner(const BuiltPipeline& pipeline)
-      : pipeline_(pipeline), home_(memory_of(pipeline.setup.stages.front().processor).gpu) {
-    add_lanes();
+      : pipeline_(pipeline),
+        home_(memory_of(pipeline.setup.stages.front().processor).gpu),
+        order_(home_) {
+    add_queues();
     const gpu::CurrentDevice current(home_);
     forked_ = gpu::make_event(home_);
     void* memory = nullptr;
-    require(cudaHostAlloc(&memory, sizeof(StageFault) * stage_count(),
-                          cudaHostAllocMapped | cudaHostAllocPortable),
+    require(cudaHostAlloc(&memory, sizeof(RunFault), cudaHostAllocMapped | cudaHostAllocPortable),
             "allocating the record of faults");
-    faults_.reset(static_cast<StageFault*>(memory), cudaFreeHost);
-    std::uninitialized_default_construct_n(faults_.get(), stage_count());
+    fault_.reset(new (memory) RunFault, [home = home_](RunFault* unused) {
+      gpu::release_on(home, [unused] { cudaFreeHost(unused); });
+    });
     // This also loads the closing kernel, while nothing spins.
-    require(close(nullptr), "preparing a pipeline");
+    close(nullptr, /*traps=*/false);
   }
 
-  ~GpuRunner() override {
-    try {
-      wait();
-    } catch (const DeviceError&) {  // Nothing runs on a GPU that has failed.
-    }
-  }
+  ~GpuRunner() override { order_.wait(); }
 
   void run(CUstream_st* stream) override {
     const gpu::CurrentDevice current(home_);
-    require(cudaEventRecord(forked_.get(), stream), "starting a pipeline on the given stream");
-    std::size_t started = 0;
-    try {
-      while (started < lanes_.size()) start(lanes_[started++]);
-    } catch (...) {
-      // A launch that threw may have queued work, and the next run must come after that.
-      if (join(started, stream) != cudaSuccess) cudaGetLastError();
-      throw;
+    const gpu::Capture capture = gpu::capture_of(stream);
+    if (capture.graph != nullptr) {
+      gpu::keep_alive(capture.graph, std::make_shared<Placement>(pipeline_.placement));
+      gpu::keep_alive(capture.graph, fault_);
     }
-    require(join(started, stream), "ending a pipeline's run");
+    const bool traps = capture.graph != nullptr && pipeline_.setup.on_timeout == OnTimeout::kError;
+    gpu::SerialOrder::run(std::array{&order_}, home_, stream, capture, [&] {
+      gpu::record(forked_, stream);
+      std::size_t started = 0;
+      // A launch that threw may have queued work, and the next run must come after that.
+      gpu::run_and_finish(
+          [&] {
+            while (started < queues_.size()) start(queues_[started++]);
+          },
+          [&] {
+            for (const StageQueue& queue : std::span(queues_).first(started))
+              gpu::wait_for(queue.ended, stream);
+            close(stream, traps);
+          });
+    });
   }
 
-  std::span<StageFault> wait() override {
-    const gpu::CurrentDevice current(home_);
-    require(cudaDeviceSynchronize(), "waiting for the GPU");
-    return {faults_.get(), pipeline_.setup.stages.size()};
-  }
+  void wait() override { gpu::synchronize(home_); }
+  RunFault& fault() override { return *fault_; }
 
  private:
   [[nodiscard]] int stage_count() const { return static_cast<int>(pipeline_.setup.stages.size()); }
 
-  void add_lanes() {
+  void add_queues() {
     const PipelineSetup& setup = pipeline_.setup;
     std::set<int> gpus;
     for (const int stage : pipeline_.launch_order) {
       const Processor& processor = setup.stages[stage].processor;
       gpus.insert(memory_of(processor).gpu);
       if (setup.stages[stage].tile_count == 0) continue;
-      Lane lane = make_lane(stage, processor);
-      for (const Lane& earlier : lanes_) {
+      StageQueue queue = make_queue(stage, processor);
+      for (const StageQueue& earlier : queues_) {
         if (!setup.pipelined || may_share_sms(processor, setup.stages[earlier.stage].processor)) {
-          lane.follows.push_back(earlier.ended.get());
+          queue.follows.push_back(earlier.ended.get());
         }
       }
-      lanes_.push_back(std::move(lane));
+      queues_.push_back(std::move(queue));
     }
     for (const int from : gpus) {
       for (const int to : gpus) {
@@ -124,41 +129,33 @@ class GpuRunner final : public Runner {
     }
   }
 
-  void start(const Lane& lane) {
-    const gpu::CurrentDevice current(lane.gpu);
-    cudaStream_t stream = lane.stream.get();
+  void start(const StageQueue& queue) {
+    const gpu::CurrentDevice current(queue.gpu);
+    cudaStream_t stream = queue.stream.get();
     require(cudaStreamWaitEvent(stream, forked_.get()), "ordering a stage");
-    for (cudaEvent_t ended : lane.follows) {
+    for (cudaEvent_t ended : queue.follows) {
       require(cudaStreamWaitEvent(stream, ended), "ordering a stage");
     }
-    const StageHandle& handle = pipeline_.placement.stages()[lane.stage].handle;
-    try {
-      pipeline_.setup.stages[lane.stage].launch({handle, stream, lane.sms});
-    } catch (...) {
-      if (cudaEventRecord(lane.ended.get(), stream) != cudaSuccess) cudaGetLastError();
-      throw;
-    }
-    require(cudaEventRecord(lane.ended.get(), stream), "marking a stage's end");
+    const StageHandle& handle = pipeline_.placement.stages()[queue.stage].handle;
+    gpu::run_and_finish(
+        [&] {
+          pipeline_.setup.stages[queue.stage].launch({handle, stream, queue.sms});
+        },
+        [&] { gpu::record(queue.ended, stream); });
   }
 
-  /// Makes the stream wait for the first `count` lanes, and closes the run.
-  cudaError_t join(std::size_t count, cudaStream_t stream) {
-    for (const Lane& lane : std::span(lanes_).first(count)) {
-      const cudaError_t status = cudaStreamWaitEvent(stream, lane.ended.get());
-      if (status != cudaSuccess) return status;
-    }
-    return close(stream);
-  }
-
-  cudaError_t close(cudaStream_t stream) {
-    return launch_close(pipeline_.placement.device_stages(), stage_count(), faults_.get(), stream);
+  void close(cudaStream_t stream, bool traps) {
+    require(launch_close(pipeline_.placement.device_stages(), stage_count(), fault_.get(), traps,
+                         stream),
+            "ending a pipeline's run");
   }
 
   const BuiltPipeline& pipeline_;
   int home_;
-  std::vector<Lane> lanes_;
+  gpu::SerialOrder order_;
+  std::vector<StageQueue> queues_;
   gpu::Event forked_;
-  std::shared_ptr<StageFault> faults_;
+  std::shared_ptr<RunFault> fault_;
 };
 
 }  // namespace

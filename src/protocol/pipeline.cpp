@@ -1,11 +1,11 @@
 #include "tilepipe/pipeline.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <mutex>
 
+#include "backend/gpus.hpp"
+#include "core/chain.hpp"
 #include "core/refuse.hpp"
-#include "cuda/gpu.hpp"
 #include "protocol/runner.hpp"
 #include "protocol/tile_trace.hpp"
 
@@ -18,9 +18,7 @@ void validate_setup(const PipelineSetup& setup) {
     refuse("Pipeline", "there are {} stages, but there must be 1 to {}", setup.stages.size(),
            kMostStages);
   }
-  if (!std::isfinite(setup.timeout_s) || setup.timeout_s <= 0) {
-    refuse("Pipeline", "timeout_s is {}, but must be positive and finite", setup.timeout_s);
-  }
+  validate("Pipeline", {.timeout_s = setup.timeout_s, .on_timeout = setup.on_timeout});
   const bool is_on_cpu = memory_of(setup.stages.front().processor).is_cpu();
   for (int index = 0; index < std::ssize(setup.stages); ++index) {
     const PipelineStage& stage = setup.stages[index];
@@ -46,18 +44,16 @@ BuiltPipeline build_pipeline(PipelineSetup setup) {
 }
 
 std::unique_ptr<Runner> make_runner(const BuiltPipeline& pipeline) {
-#if TILEPIPE_HAS_CUDA
   if (!memory_of(pipeline.setup.stages.front().processor).is_cpu()) {
     return make_gpu_runner(pipeline);
   }
-#endif
   return make_thread_runner(pipeline);
 }
 
 /// Empty for a stage that did nothing wrong.
 std::string describe_fault(const PipelineSetup& setup, int stage, const StageFault& fault) {
   const auto tile_count = static_cast<std::uint32_t>(setup.stages[stage].tile_count);
-  if (fault.is_recorded == 0 || (fault.finished == tile_count && fault.strays == 0)) return {};
+  if (fault.finished == tile_count && fault.strays == 0) return {};
   std::string text = fmt::format("{} finished {} of its {} tiles", describe_stage(setup, stage),
                                  fault.finished, tile_count);
   if (fault.strays != 0) text += fmt::format(" and {} with ids out of range", fault.strays);
@@ -76,7 +72,22 @@ struct Pipeline::State {
   explicit State(PipelineSetup setup)
       : built(protocol::build_pipeline(std::move(setup))), runner(protocol::make_runner(built)) {
     // The run that set the counters had no tiles, which is nobody's fault.
-    std::ranges::fill(runner->wait(), protocol::StageFault{});
+    runner->wait();
+    runner->fault().is_raised = 0;
+  }
+
+  /// It waits for nothing.
+  void throw_if_faulted() const {
+    protocol::RunFault& fault = runner->fault();
+    if (observe(fault.is_raised) == 0) return;
+    std::string report;
+    // In launch order, so that the cause comes before its effects.
+    for (const int stage : built.launch_order) {
+      const std::string text = protocol::describe_fault(built.setup, stage, fault.stages[stage]);
+      if (!text.empty()) report += (report.empty() ? "" : "; ") + text;
+    }
+    publish(fault.is_raised, 0);
+    throw TimeoutError("tilepipe.Pipeline: " + report);
   }
 
   const protocol::BuiltPipeline built;
@@ -91,20 +102,22 @@ Pipeline& Pipeline::operator=(Pipeline&&) noexcept = default;
 
 void Pipeline::run(CUstream_st* stream) {
   const std::scoped_lock lock(state_->mutex);
+  const PipelineSetup& setup = state_->built.setup;
+  const bool is_loud = setup.on_timeout == OnTimeout::kError;
+  if (is_loud) state_->throw_if_faulted();
   state_->runner->run(stream);
+  if (is_loud && memory_of(setup.stages.front().processor).is_cpu()) state_->throw_if_faulted();
 }
 
 void Pipeline::check() {
   const std::scoped_lock lock(state_->mutex);
-  const std::span<protocol::StageFault> faults = state_->runner->wait();
-  std::string report;
-  // In launch order, so that the cause comes before its effects.
-  for (const int stage : state_->built.launch_order) {
-    const std::string fault =
-        protocol::describe_fault(state_->built.setup, stage, std::exchange(faults[stage], {}));
-    if (!fault.empty()) report += (report.empty() ? "" : "; ") + fault;
+  try {
+    state_->runner->wait();
+  } catch (const DeviceError&) {
+    state_->throw_if_faulted();  // A bad run in a graph's replay is a CUDA error.
+    throw;
   }
-  if (!report.empty()) throw TimeoutError("tilepipe.Pipeline: " + report);
+  state_->throw_if_faulted();
 }
 
 std::vector<TileTimes> Pipeline::times(int stage) const {

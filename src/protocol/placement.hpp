@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "cuda/memory.hpp"
-#include "cuda/processor.hpp"
+#include "backend/buffer.hpp"
+#include "backend/processor.hpp"
 #include "protocol/close_run.hpp"
 #include "protocol/dependencies.hpp"
 

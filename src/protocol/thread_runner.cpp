@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <future>
+#include <utility>
 
 #include "protocol/runner.hpp"
 
@@ -9,7 +10,7 @@ namespace {
 class ThreadRunner final : public Runner {
  public:
   explicit ThreadRunner(const BuiltPipeline& pipeline)
-      : pipeline_(pipeline), stages_(pipeline.placement.stages()), faults_(stages_.size()) {
+      : pipeline_(pipeline), stages_(pipeline.placement.stages()) {
     close();
   }
 
@@ -23,7 +24,8 @@ class ThreadRunner final : public Runner {
     close();
   }
 
-  std::span<StageFault> wait() override { return faults_; }
+  void wait() override {}
+  RunFault& fault() override { return fault_; }
 
  private:
   /// No stage is still running when this ends, since a future of a thread waits for it.
@@ -52,13 +54,15 @@ class ThreadRunner final : public Runner {
 
   void close() {
     const bool is_bad_run = std::ranges::any_of(stages_, went_wrong);
-    for (std::size_t i = 0; i < stages_.size(); ++i)
-      close_stage(stages_[i], is_bad_run, faults_[i]);
+    if (is_bad_run && std::exchange(fault_.is_raised, 1) == 0) {
+      std::ranges::transform(stages_, fault_.stages, diagnose);
+    }
+    for (const PlacedStage& stage : stages_) close_stage(stage, is_bad_run);
   }
 
   const BuiltPipeline& pipeline_;
   const std::vector<PlacedStage>& stages_;
-  std::vector<StageFault> faults_;
+  RunFault fault_;
 };
 
 }  // namespace

@@ -4,11 +4,10 @@ set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 list(JOIN sanitizers " " CMAKE_REQUIRED_FLAGS)
 check_cxx_source_runs("int main() {}" TILEPIPE_SANITIZERS_RUN)
 
-set(readers input_file json_file npy npy_header output_file safetensors safetensors_header
-            stored_float)
-list(TRANSFORM readers REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/checkpoint/\\0.cpp")
+set(readers input_file json_file npy output_file safetensors stored_float)
+list(TRANSFORM readers REPLACE ".+" "${PROJECT_SOURCE_DIR}/tools/checkpoint/\\0.cpp")
 add_executable(checkpoint_test npy_test.cpp output_file_test.cpp safetensors_test.cpp ${readers})
-target_link_libraries(checkpoint_test PRIVATE tilepipe_core tilepipe_settings GTest::gmock
+target_link_libraries(checkpoint_test PRIVATE tilepipe_core tilepipe_tools GTest::gmock
                                               GTest::gtest_main)
 # Unoptimised code compiles several times faster under the sanitizers.
 target_compile_options(checkpoint_test PRIVATE -O0)

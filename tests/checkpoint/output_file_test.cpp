@@ -50,10 +50,10 @@ TEST_F(Output, WritesThroughLinksEvenToAFileThatIsNotThereYet) {
 TEST_F(Output, WritesIntoAPipeWithoutReplacingIt) {
   const fs::path pipe = folder() / "pipe";
   ASSERT_EQ(mkfifo(pipe.c_str(), 0600), 0);
-  const Descriptor reader(open(pipe.c_str(), O_RDONLY | O_NONBLOCK));
+  const File reader(fdopen(open(pipe.c_str(), O_RDONLY | O_NONBLOCK), "r"), std::fclose);
   write_new(pipe);
   std::string arrived(3, '\0');
-  EXPECT_EQ(read(reader.number(), arrived.data(), arrived.size()), 3);
+  EXPECT_EQ(read(fileno(reader.get()), arrived.data(), arrived.size()), 3);
   EXPECT_EQ(arrived, "new");
   EXPECT_TRUE(fs::is_fifo(pipe));
 }

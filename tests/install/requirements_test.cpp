@@ -5,8 +5,8 @@
 
 #include <string_view>
 
-#include "cuda/cublaslt_library.hpp"
-#include "cuda/gpu.hpp"
+#include "backend/cuda/cublaslt_library.hpp"
+#include "backend/gpus.hpp"
 #include "tilepipe/errors.hpp"
 
 extern "C" void* dlopen(const char* file, int mode) noexcept {

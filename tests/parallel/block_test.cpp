@@ -99,8 +99,10 @@ TEST(ParallelBlock, AOneLayerChainMayOverwriteItsInput) {
 
 TEST(ParallelBlock, AMissingProducerGivesNanAndOneReport) {
   Subject subject(chain_of(2, 9));
-  const ParallelBlock block = subject.build(
-      {.devices = cpu_threads(2), .strategy = Strategy::kPipeline, .options = {.timeout_s = 0.5}});
+  const ParallelBlock block =
+      subject.build({.devices = cpu_threads(2),
+                     .strategy = Strategy::kPipeline,
+                     .options = {.timeout_s = 0.5, .on_timeout = OnTimeout::kNan}});
   EXPECT_TRUE(std::isnan(subject.error(block, 9, {.omitted_device = 0})));
   EXPECT_THAT(missed_deadline_text(), HasSubstr("device 1"));
   EXPECT_LT(subject.error(block, 9), 1);

@@ -83,7 +83,9 @@ TEST(Groups, AnAbsentRankLosesTheGroupForGoodEvenIfItComesLate) {
     const auto errors = on_ranks(2, [&](const Group& group) {
       const Subject subject(uneven_mlp(9));
       const ParallelBlock block =
-          subject.build({.group = group, .strategy = strategy, .options = {.timeout_s = 0.1}});
+          subject.build({.group = group,
+                         .strategy = strategy,
+                         .options = {.timeout_s = 0.1, .on_timeout = OnTimeout::kNan}});
       if (group.rank == 1) wait_for_ranks(group);
       for (int call = 0; call < 2; ++call) {
         std::fill_n(static_cast<std::uint16_t*>(subject.call(9).out.data), 9 * 136, 0);
@@ -102,10 +104,9 @@ TEST(Groups, UnequalTokenCountsAreAnError) {
   const auto errors = on_ranks(2, [](const Group& group) {
     const Subject subject(uneven_mlp(9));
     subject.build({.group = group, .strategy = Strategy::kPipeline})(subject.call(8 + group.rank));
-    EXPECT_TRUE(is_all_nan(subject.output(8 + group.rank)));
   });
-  EXPECT_THAT(errors, testing::Each(""));
-  EXPECT_THAT(missed_deadline_text(), testing::HasSubstr("different token count"));
+  EXPECT_THAT(errors, testing::Each(testing::HasSubstr("different token count")));
+  EXPECT_EQ(missed_deadline_text(), "");
 }
 
 TEST(Groups, OneRanksFailureToBuildIsEveryRanks) {

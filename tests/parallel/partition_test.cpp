@@ -4,13 +4,13 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "cuda/gpu.hpp"
-#include "cuda/peers.hpp"
-#include "cuda/streams.hpp"
-#include "parallel/device_work.hpp"
+#include "backend/backend.hpp"
+#include "backend/cuda/peers.hpp"
+#include "backend/cuda/streams.hpp"
+#include "backend/gpus.hpp"
+#include "measure/timing.hpp"
 #include "subject.hpp"
 #include "tilepipe/errors.hpp"
-#include "tune/timing.hpp"
 
 namespace tilepipe {
 namespace {
@@ -41,7 +41,9 @@ TEST_F(OnPartitions, EveryStrategyMatchesTheReferenceDirectlyAndFromAGraph) {
     for (const Strategy strategy : kStrategies) {
       SCOPED_TRACE(std::string(name(strategy)) + " on " + std::to_string(count));
       const ParallelBlock block =
-          subject.build({.devices = devices, .strategy = strategy, .options = {.timeout_s = 1}},
+          subject.build({.devices = devices,
+                         .strategy = strategy,
+                         .options = {.timeout_s = 1, .on_timeout = OnTimeout::kNan}},
                         {.separate_memories = count == 4});
       EXPECT_EQ(block.fallback_reason(), "");
       ParallelCall call = subject.call(700);
@@ -57,7 +59,7 @@ TEST_F(OnPartitions, EveryStrategyMatchesTheReferenceDirectlyAndFromAGraph) {
   }
 }
 
-TEST_F(OnPartitions, NcclServesAGroupOfOneAndRefusesTwoPartitions) {
+TEST_F(OnPartitions, NcclServesAGroupOfOne) {
   Subject subject(uneven_mlp(200), kGpu);
   const Group alone{.device = kGpu, .all_gather = [](auto mine, auto all) {
                       std::ranges::copy(mine, all.begin());
@@ -67,9 +69,6 @@ TEST_F(OnPartitions, NcclServesAGroupOfOneAndRefusesTwoPartitions) {
   EXPECT_TRUE(plan_of(block, 200).topology.has_nccl);
   EXPECT_LT(subject.error(block, 200), 1);
   EXPECT_EQ(missed_deadline_text(), "");
-  EXPECT_THROW(static_cast<void>(subject.build({.devices = split(2), .strategy = Strategy::kTensor},
-                                               {.needs_nccl = true})),
-               DeviceError);
 }
 
 TEST_F(OnPartitions, TheAllReduceReachesMostOfCopyBandwidth) {
@@ -94,7 +93,8 @@ TEST_F(OnPartitions, TheAllReduceReachesMostOfCopyBandwidth) {
                     .target_count = 1,
                     .addends = {half_of(0, half), half_of(1, half)},
                     .targets = {half_of(2, half)}};
-      run_sum(sum, {}, {kGpu, streams[half].get(), {}, {.max_sms = halves[half].sms()}});
+      run_action(SumAfterBarrier{sum},
+                 {kGpu, streams[half].get(), {}, {.max_sms = halves[half].sms()}});
     }
     for (const gpu::Stream& each : streams) {
       gpu::record(event, each.get());

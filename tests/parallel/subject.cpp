@@ -1,7 +1,7 @@
 #include "subject.hpp"
 
+#include "measure/reference.hpp"
 #include "tilepipe/errors.hpp"
-#include "tune/reference.hpp"
 
 namespace tilepipe {
 

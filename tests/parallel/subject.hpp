@@ -4,8 +4,8 @@
 #include <functional>
 #include <string>
 
+#include "measure/random_block.hpp"
 #include "parallel/overrides.hpp"
-#include "tune/random_block.hpp"
 
 namespace tilepipe {
 

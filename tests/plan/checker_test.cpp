@@ -33,6 +33,21 @@ TEST(RandomPlans, PassTheCheckerWithWideLayers) {
   check_random_plans(100, 300, 15'000);
 }
 
+/// No plan may ask for these yet, so check_plan() would refuse them.
+TEST(RandomPlans, PassTheCheckerInLargerClusters) {
+  for (int seed = 0; seed < 600; ++seed) {
+    Draw draw(seed);
+    const ChainShape shape = random_shape(draw, 3000, 900);
+    Plan plan = random_plan(draw, shape);
+    plan.cluster_size = draw.one_of({4, 8});
+    for (StagePlan& stage : plan.stages)
+      stage.band_tiles = round_up(stage.band_tiles, plan.cluster_size);
+    const Schedule schedule = make_schedule(shape, plan);
+    ASSERT_EQ(check_tasks(shape, schedule, list_tasks(schedule)).value_or(""), "")
+        << describe_case(shape, plan);
+  }
+}
+
 /// Three token tiles by five and three column tiles, so that both stages have spare blocks.
 class Corrupted : public testing::Test {
  protected:
@@ -114,7 +129,7 @@ TEST_F(Corrupted, ByPartnersWithDifferentWeights) {
 }
 
 TEST_F(Corrupted, ByOneSidedSharing) {
-  tasks.back().token_partner = 0;
+  tasks.back().token_sharers = 0;
   expect_complaint("on the tokens");
 }
 

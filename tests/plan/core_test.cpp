@@ -6,8 +6,9 @@
 #include <limits>
 #include <vector>
 
-#include "core/staging.hpp"
+#include "core/passes.hpp"
 #include "core/view.hpp"
+#include "program/staging.hpp"
 #include "random_plans.hpp"
 
 namespace tilepipe {
@@ -116,7 +117,7 @@ TEST(Staging, TheNormReadsInPlaceOnlyRowsOfWhole16Bytes) {
                       .layer_storage = {Layer{weight}, Layer{weight}},
                       .layer_count = 2,
                       .out = {nullptr, 1, hidden, 104},
-                      .norm_weight = ConstVector{memory.data(), hidden}};
+                      .norm = Norm{{memory.data(), hidden}}};
     Arena arena;
     const RowNorm norm = stage_operands(chain, arena).norm.value();
     EXPECT_EQ(norm.source.data == memory.data(), hidden == 96);

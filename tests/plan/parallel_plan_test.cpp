@@ -67,7 +67,7 @@ class Follower {
   }
 
   void write(const Place& place, const std::vector<Content>& values, std::int64_t first) {
-    ASSERT_EQ(place.columns.begin % block_k(plan_.shape.precision()), 0);
+    ASSERT_EQ(place.columns.begin % block_k(plan_.shape.main_loop()), 0);
     for (std::int64_t i = 0; i < place.columns.size(); ++i) {
       Content& target = buffers_[place.buffer].at(place.columns.begin + i);
       ASSERT_EQ(target.layer, -2) << "written twice";
@@ -119,7 +119,7 @@ class Follower {
       ASSERT_EQ(std::ssize(values), shard.inputs.size());
       expect_finished(values, shard.layer - 1, shard.inputs.begin, 0);
       values.clear();
-      const int block = block_k(plan_.shape.precision());
+      const int block = block_k(plan_.shape.main_loop());
       EXPECT_EQ(shard.inputs.begin % block, 0);
       for (const Span& span : shard.outputs) {
         EXPECT_EQ(span.begin % block, 0);
@@ -174,7 +174,7 @@ void expect_formats_fit(const ParallelPlan& plan, const Step& step) {
   for (int stage = 0; stage < shape.layer_count; ++stage) {
     const Product& product = step.products[stage];
     const LayerShape& layer = shape.layers()[stage];
-    if (product.input && is_fp8(*product.input) != (layer.precision == Precision::kFp8)) {
+    if (product.input && is_fp8(*product.input) != (layer.main_loop == MainLoop::kFp8)) {
       EXPECT_TRUE(stage == 0 && has_row_pass(plan, step));
       EXPECT_FALSE(plan.buffers[product.input->buffer].has_flags);
     }
@@ -229,7 +229,7 @@ TEST(ParallelPlan, EveryColumnIsComputedOnceAndWaitsOnlyOnEarlierSteps) {
       shape.layer_storage[layer] = {std::exchange(inputs, outputs), outputs,
                                     layer == 0 && shape.layer_count == 2 && random() % 2 == 0};
     }
-    shape = with_precision(shape, static_cast<Precision>(round % 3));
+    shape = with_main_loop(shape, static_cast<MainLoop>(round % 3));
     const Topology topology{one_of({1, 2, 3, 4, 6, 8, 72}), random() % 2 == 0, random() % 2 == 0,
                             random() % 2 == 0};
     for (const Strategy strategy : kEveryStrategy) {
@@ -305,7 +305,7 @@ TEST(ParallelPlan, TilesOfLinkedStagesCoverWholeFlags) {
     if (step.kind != Step::Kind::kFused) continue;
     for (const std::int64_t tokens : {1, 200, 5000}) {
       const ChainShape shape = shape_of(plan, step, tokens);
-      const Plan tiles = choose_plan(shape, machine_for("H100", 32), /*pipelined=*/true);
+      const Plan tiles = choose_plan(shape, {kHopperSpec, machine_for("H100"), 32});
       EXPECT_FALSE(tiles.is_swapped());
       for (int stage = 0; stage < shape.layer_count; ++stage) {
         EXPECT_EQ(tile_columns(tiles.stages[stage], shape.layers()[stage]) % kLinkColumns, 0);

@@ -46,7 +46,7 @@ TEST(FindFlaw, NamesAStageFieldThatIsJustOutOfRange) {
   expect_stage_flaw({.tile_width = 16, .slot_depth = 3}, "slot_depth is 3");
   expect_stage_flaw({.tile_width = 128, .slot_depth = 2}, "no flaw");
   expect_stage_flaw({.tile_width = 144, .slot_depth = 2}, "slot_depth is 2");
-  expect_stage_flaw({.group_rows = 0}, "group_rows is 0");
+  expect_stage_flaw({.band_tiles = 0}, "group_rows is 0");
   expect_stage_flaw({.window_kib = 0}, "window_kib is 0");
   expect_stage_flaw({.window_kib = 193}, "window_kib is 193");
   expect_stage_flaw({.waiting_window_kib = -1}, "waiting_window_kib is -1");
@@ -57,7 +57,7 @@ TEST(FindFlaw, RefusesStagesAndClustersThatDoNotFit) {
   expect_flaw(layer_shape(200), {1, 2}, "2 stages, but the chain has 1");
   expect_flaw(layer_shape(200), {0, 1}, "cluster_size is 0");
   expect_flaw(layer_shape(200), {3, 1}, "cluster_size is 3");
-  expect_flaw(layer_shape(200), {2, 1, {StagePlan{.group_rows = 3}}}, "group_rows is 3");
+  expect_flaw(layer_shape(200), {2, 1, {StagePlan{.band_tiles = 3}}}, "group_rows is 3");
   expect_flaw(mlp_shape(8, 640, 64, Activation::kRelu, false),
               {1, 2, {StagePlan{.splits = 2}, StagePlan{.splits = 2}}}, "in stage 1, splits is 2");
 }
@@ -86,7 +86,7 @@ TEST(FindFlaw, BoundsTheTasksAndTheSplitSums) {
   const Plan halves{1, 1, {StagePlan{.splits = 2}}};
   const std::int64_t most_tokens = kMaxPartialBytes / 512 / sizeof(float);
   expect_flaw(layer_shape(most_tokens), halves, "no flaw");
-  expect_flaw(layer_shape(most_tokens + 1), halves, "the split sums take");
+  expect_flaw(layer_shape(most_tokens + 1), halves, "the split-K partials take");
   expect_flaw(layer_shape(1 << 30, {640, 1 << 20}), {1, 1}, "tasks");
 }
 

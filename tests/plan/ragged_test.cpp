@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "plan/ragged_planner.hpp"
+#include "plan/planner.hpp"
 #include "plan/ragged_schedule.hpp"
 #include "random_plans.hpp"
 
@@ -18,13 +18,13 @@ constexpr int kRaggedSeeds = 400;
 
 Plan random_ragged_plan(Draw& draw, const ChainShape& tile) {
   Plan plan{.cluster_size = draw.between(1, 2), .stage_count = tile.layer_count};
-  const bool is_swapped = tile.precision() == Precision::kMxfp8;
+  const bool is_swapped = tile.main_loop() == MainLoop::kMxfp8;
   if (is_swapped) plan.token_width = widest_token_tile(tile);
   for (int index = 0; index < tile.layer_count; ++index) {
     const int step = tile_width_step(tile.layers()[index]);
     plan.stages[index] = {
         .tile_width = is_swapped ? step : step * draw.between(1, kMaxTileWidth / step),
-        .group_rows = plan.cluster_size * draw.one_of({1, 2, 3, 8}),
+        .band_tiles = plan.cluster_size * draw.one_of({1, 2, 3, 8}),
         .pairing = draw.one_of({Pairing::kSharedWeights, Pairing::kSharedTokens}),
         .mixes_experts = draw.between(0, 1) == 1};
   }
@@ -34,13 +34,14 @@ Plan random_ragged_plan(Draw& draw, const ChainShape& tile) {
 /// A random shape and routing, sorted on the host into tables of just the promised sizes.
 struct RoutedCase {
   explicit RoutedCase(Draw& draw)
-      : shape{with_precision(
+      : shape{with_main_loop(
                   mlp_shape(draw.between(1, draw.one_of({3, 140, 500})), draw.between(1, 700),
                             draw.between(1, 500), Activation::kSilu, draw.one_in(2)),
-                  random_precision(draw)),
+                  random_main_loop(draw)),
               draw.one_of({1, 3, 8, 64}), draw.one_of({1, 2, 3, 9})},
-        plan(draw.one_in(4) ? choose_plan(shape, draw.one_of({1, 16, 132}))
-                            : random_ragged_plan(draw, tile_shape(shape))),
+        plan(draw.one_in(4)
+                 ? choose_plan(shape, {kHopperSpec, machine_for("H100"), draw.one_of({1, 16, 132})})
+                 : random_ragged_plan(draw, tile_shape(shape))),
         ids(shape.slots()),
         groups(most_row_tiles(shape)),
         token_of_row(most_sorted_rows(shape), -1),
@@ -66,7 +67,7 @@ struct RoutedCase {
   Plan plan;
   std::vector<int> ids;
   int row_tiles = -1;
-  std::vector<TileGroup> groups;
+  std::vector<RasterBand> groups;
   std::vector<int> token_of_row;
   std::vector<SlotPlace> places;
 };
@@ -74,11 +75,11 @@ struct RoutedCase {
 /// Both blocks of a cluster load half of one operand, so they must mean the same one.
 void expect_partners_agree(const Task& one, const Task& other) {
   EXPECT_EQ(
-      std::tie(one.stage, one.weight, one.k_end, one.weight_partner, one.token_partner),
-      std::tie(other.stage, other.weight, other.k_end, other.weight_partner, other.token_partner));
-  EXPECT_EQ(one.weight_partner + one.token_partner, 1);
+      std::tie(one.stage, one.weight, one.k_end, one.weight_sharers, one.token_sharers),
+      std::tie(other.stage, other.weight, other.k_end, other.weight_sharers, other.token_sharers));
+  EXPECT_EQ(one.weight_sharers + one.token_sharers, 1);
   EXPECT_TRUE(one.has_tile);
-  if (one.weight_partner == 1) {
+  if (one.weight_sharers == 1) {
     EXPECT_EQ(one.column_tile, other.column_tile);
     EXPECT_TRUE(other.needs_weights);
   } else {
@@ -104,7 +105,7 @@ TEST(Routing, GivesEverySlotItsOwnRowInATileOfItsExpert) {
       ASSERT_TRUE(rows.insert(row).second);
       ASSERT_LT(tile, sorted.row_tiles);
       ASSERT_EQ(sorted.token_of_row.at(row), slot / sorted.shape.top_k);
-      const TileGroup& group = sorted.groups.at(tile);
+      const RasterBand& group = sorted.groups.at(tile);
       ASSERT_EQ(group.weight, sorted.ids[slot]);
       ASSERT_TRUE(group.first_row <= row && row < group.first_row + group.rows);
       ASSERT_EQ(tile - group.first_tile, (row - group.first_row) / tile_rows);
@@ -114,7 +115,7 @@ TEST(Routing, GivesEverySlotItsOwnRowInATileOfItsExpert) {
     int end = 0;
     int tiles = 0;
     for (const auto& [first_tile, count] : rows_in_group) {
-      const TileGroup& group = sorted.groups[first_tile];
+      const RasterBand& group = sorted.groups[first_tile];
       ASSERT_EQ(std::tie(group.rows, group.first_row, first_tile), std::tie(count, end, tiles));
       end += round_up(count, kExpertRowStep);
       tiles += ceil_div(count, tile_rows);
@@ -140,14 +141,14 @@ class ExpertPlayer {
       for (int rank = 0; rank < schedule_.cluster_size; ++rank) {
         const Task& work = cluster[rank] =
             task(schedule_, experts_, sorted_.row_tiles, ticket, rank);
-        if (work.stage == schedule_.stage_count) {
+        if (work.kind == StageKind::kCombine) {
           combine(work);
         } else if (work.has_tile && work.stage > 0) {
           expect_awaited(input_flags(schedule_, work, 0, work.k_end), work.stage - 1, work.row_tile,
                          0, schedule_.stages[work.stage - 1].outputs);
         }
       }
-      if (cluster[0].stage == schedule_.stage_count) continue;
+      if (cluster[0].kind == StageKind::kCombine) continue;
       if (cluster.size() == 2) expect_partners_agree(cluster[0], cluster[1]);
       for (const Task& work : cluster) store(work);
     }
@@ -177,7 +178,7 @@ class ExpertPlayer {
     if (!work.has_tile) return;
     ASSERT_LT(work.column_tile, schedule_.stages[work.stage].column_tiles);
     ASSERT_LT(work.row_tile, sorted_.row_tiles);
-    const TileGroup& group = sorted_.groups.at(work.row_tile);
+    const RasterBand& group = sorted_.groups.at(work.row_tile);
     const int before = (work.row_tile - group.first_tile) * experts_.tile_rows;
     EXPECT_EQ(std::tuple(work.weight, work.first_row, work.rows),
               std::tuple(group.weight, group.first_row + before,
@@ -247,8 +248,8 @@ TEST(GroupTickets, DoEachTileOnce) {
     for (ChainShape& group : groups) {
       group = {draw.between(1, most_tokens), 1, {{{draw.between(1, 900), draw.between(1, 700)}}}};
     }
-    const Plan plan =
-        draw.one_in(4) ? choose_plan(groups, 132) : random_ragged_plan(draw, tile_shape(groups));
+    const Plan plan = draw.one_in(4) ? choose_plan(groups, {kHopperSpec, machine_for("H100"), 132})
+                                     : random_ragged_plan(draw, tile_shape(groups));
     ASSERT_EQ(find_flaw(plan, groups), std::nullopt);
     const auto [schedule, problems] = make_schedule(groups, plan);
     const int width = plan.stages[0].tile_width;

@@ -25,7 +25,7 @@ StagePlan random_stage(Draw& draw, const Plan& plan, const LayerShape& layer) {
   stage.splits = draw.one_in(2) ? 1 : draw.between(1, std::min(blocks, kMaxSplits));
   stage.finisher_lead = draw.one_in(2) ? 0 : draw.between(0, blocks - stage.splits);
   stage.slot_depth = draw.one_of({1, 2, 4, 8});
-  stage.group_rows = std::min(plan.cluster_size, 2) * draw.one_of({1, 2, 3, 5, 16});
+  stage.band_tiles = std::min(plan.cluster_size, 2) * draw.one_of({1, 2, 3, 5, 16});
   stage.pairing = draw.one_of({Pairing::kSharedWeights, Pairing::kSharedTokens});
   stage.stream_weights = draw.one_in(2);
   stage.window_kib = draw.between(1, kRingBytes / 1024);
@@ -36,8 +36,8 @@ StagePlan random_stage(Draw& draw, const Plan& plan, const LayerShape& layer) {
 
 }  // namespace
 
-Precision random_precision(Draw& draw) {
-  return draw.one_of({Precision::k16Bit, Precision::k16Bit, Precision::kFp8, Precision::kMxfp8});
+MainLoop random_main_loop(Draw& draw) {
+  return draw.one_of({MainLoop::k16Bit, MainLoop::k16Bit, MainLoop::kFp8, MainLoop::kMxfp8});
 }
 
 ChainShape random_shape(Draw& draw, int most_tokens, int widest) {
@@ -55,12 +55,12 @@ ChainShape random_shape(Draw& draw, int most_tokens, int widest) {
                                   .scattered_gate = gated && draw.one_in(4)};
     inputs = outputs;
   }
-  return with_precision(shape, random_precision(draw));
+  return with_main_loop(shape, random_main_loop(draw));
 }
 
 Plan random_plan(Draw& draw, const ChainShape& shape) {
   Plan plan{.cluster_size = draw.one_of({1, 2, 2})};
-  if (shape.precision() == Precision::kMxfp8 ||
+  if (shape.main_loop() == MainLoop::kMxfp8 ||
       (std::ranges::all_of(shape.layers(), can_swap) && draw.one_in(2))) {
     plan.token_width = round_up(draw.between(1, widest_token_tile(shape)), kTokenWidthStep);
   }
@@ -76,7 +76,7 @@ Plan random_plan(Draw& draw, const ChainShape& shape) {
 }
 
 std::string describe_case(const ChainShape& shape, const Plan& plan) {
-  std::string text = fmt::format("precision {}, {} tokens, {}", static_cast<int>(shape.precision()),
+  std::string text = fmt::format("precision {}, {} tokens, {}", static_cast<int>(shape.main_loop()),
                                  shape.tokens, shape.layers().front().inputs);
   for (const LayerShape& layer : shape.layers()) {
     text += fmt::format(" -> {}{}{}", layer.outputs, layer.gated ? " gated" : "",

@@ -28,7 +28,7 @@ class Draw {
   std::mt19937 engine_;
 };
 
-Precision random_precision(Draw& draw);
+MainLoop random_main_loop(Draw& draw);
 
 /// One to eight layers, in any precision. Sizes are often at or beside a multiple of a tile's.
 ChainShape random_shape(Draw& draw, int most_tokens, int widest);

@@ -13,10 +13,10 @@ include(CheckCXXSourceRuns)
 set(CMAKE_REQUIRED_FLAGS -fsanitize=thread)
 check_cxx_source_runs("int main() {}" TILEPIPE_THREAD_SANITIZER_RUNS)
 if(TILEPIPE_THREAD_SANITIZER_RUNS)
-  get_target_property(cpu_sources tilepipe_cpu SOURCES)
-  list(TRANSFORM cpu_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cpu/)
+  set(cpu_sources backend.cpp decode.cpp rows.cpp tile.cpp widen.cpp workers.cpp)
+  list(TRANSFORM cpu_sources PREPEND ${PROJECT_SOURCE_DIR}/src/backend/cpu/)
   tilepipe_add_protocol_test(thread_sanitizer_test ${cpu_sources})
-  target_link_libraries(thread_sanitizer_test PRIVATE tilepipe_core tilepipe_plan)
+  target_link_libraries(thread_sanitizer_test PRIVATE tilepipe)
   # The queue is all in headers, so the library itself need not be instrumented.
   tilepipe_add_protocol_test(queue_sanitizer_test)
   target_link_libraries(queue_sanitizer_test PRIVATE tilepipe)
@@ -48,7 +48,7 @@ add_library(signal_client OBJECT signal_client.cu)
 target_link_libraries(signal_client PRIVATE tilepipe_settings)
 tilepipe_compile_for(signal_client 90a 100a 100f 103a 120a)
 
-# One of the kernel's six variants, and only as far as PTX, so this takes a few seconds.
+# One of the Hopper kernel's variants, and only as far as PTX.
 add_library(ptx_subject OBJECT ptx_subject.cu)
 target_link_libraries(ptx_subject PRIVATE tilepipe_settings)
 target_compile_options(ptx_subject PRIVATE --gpu-architecture=compute_90a)

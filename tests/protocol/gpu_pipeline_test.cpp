@@ -6,8 +6,9 @@
 #include <array>
 #include <random>
 
-#include "cuda/gpu.hpp"
-#include "cuda/memory.hpp"
+#include "backend/buffer.hpp"
+#include "backend/cuda/streams.hpp"
+#include "backend/gpus.hpp"
 #include "gpu_kernels.hpp"
 #include "tilepipe/errors.hpp"
 
@@ -161,6 +162,50 @@ TEST_F(GpuPipeline, ADroppedTileIsReportedAndTheNextRunIsRight) {
                   "and missed its deadline (tile 4 got 2 of its 3 input tiles)")));
   stencils[0].dropped_tile = -1;
   expect_right_in_launches_and_replays(pipeline);
+}
+
+TEST_F(GpuPipeline, TheNextRunThrowsWithoutACheck) {
+  Pipeline pipeline(setup_on_three_partitions());
+  stencils[0].dropped_tile = 5;
+  pipeline.run();
+  ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+  stencils[0].dropped_tile = -1;
+  EXPECT_THROW(pipeline.run(), TimeoutError);
+  expect_right_in_launches_and_replays(pipeline);
+}
+
+TEST_F(GpuPipeline, ADroppedTileInAReplayIsACudaError) {
+  const auto replay = [&] {
+    Pipeline pipeline(setup_on_three_partitions());
+    stencils[0].dropped_tile = 5;
+    const auto graph = capture(cudaStreamPerThread, [&] { pipeline.run(cudaStreamPerThread); });
+    cudaGraphLaunch(graph.get(), cudaStreamPerThread);
+    if (cudaDeviceSynchronize() == cudaSuccess) return;
+    try {
+      pipeline.check();
+    } catch (const TimeoutError& error) {
+      std::fputs(error.what(), stderr);
+      std::_Exit(0);
+    }
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(replay(), testing::ExitedWithCode(0), "stage 0 finished 699 of its 700 tiles");
+}
+
+TEST_F(GpuPipeline, ReplaysTakeTurnsAndOutliveTheirPipeline) {
+  std::optional<Pipeline> pipeline(setup_on_three_partitions());
+  stencils[0].delay_ns = 100'000;
+  const auto record = [&] { pipeline->run(cudaStreamPerThread); };
+  const std::array graphs{capture(cudaStreamPerThread, record),
+                          capture(cudaStreamPerThread, record)};
+  pipeline.reset();
+  Pipeline newcomer(setup_on_three_partitions());  // It would get the memory that was freed.
+  const std::array streams{gpu::make_stream(0), gpu::make_stream(0)};
+  expect_right(newcomer, [&] {
+    for (int turn = 0; turn < 20; ++turn)
+      cudaGraphLaunch(graphs[turn % 2].get(), streams[turn % 2].get());
+  });
+  expect_right(newcomer, [&] { newcomer.run(); });
 }
 
 TEST_F(GpuPipeline, ALaunchThatThrowsLeavesThePipelineUsable) {

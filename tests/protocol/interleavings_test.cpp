@@ -9,8 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "plan/schedule.hpp"
-#include "plan/tickets.hpp"
+#include "plan/adaptive_tickets.hpp"
+#include "plan/decode_experts.hpp"
+#include "plan/decode_schedule.hpp"
 
 namespace tilepipe {
 namespace {
@@ -35,6 +36,8 @@ struct Worker {
   int ticket = kNoTicket;
   std::uint32_t epoch = 0;
   std::size_t inputs_read = 0;
+  std::size_t outputs_done = 0;
+  decltype(std::declval<AdaptiveTickets>().state()) source = {};
 
   friend auto operator<=>(const Worker&, const Worker&) = default;
 };
@@ -48,8 +51,26 @@ struct State {
   friend auto operator<=>(const State&, const State&) = default;
 };
 
+/// The flags that one ticket's tasks await, and then those that they publish.
+struct Signals {
+  std::vector<int> inputs;
+  std::vector<int> outputs;
+
+  void await(FlagRange range) {
+    for (int flag = range.begin; flag < range.end; ++flag) inputs.push_back(flag);
+  }
+  void publish(int flag) {
+    if (flag >= 0) outputs.push_back(flag);
+  }
+};
+
+struct Protocol {
+  std::vector<Signals> tickets;
+  int flag_count;
+};
+
 struct Launch {
-  Schedule schedule;
+  Protocol protocol;
   Scheduler scheduler;
   int workers;
   int resident;
@@ -66,22 +87,24 @@ class Explorer {
       : launch_(launch),
         number_(number),
         fault_(fault),
-        rules_(make_ticket_rules(launch.scheduler, launch.workers, launch.schedule.ticket_count,
-                                 launch.schedule.flag_count)) {
+        rules_(adaptive_rules(launch.scheduler, launch.workers,
+                              static_cast<int>(launch.protocol.tickets.size()),
+                              launch.protocol.flag_count)) {
     require(rules_.workers <= kMaxWorkers && rules_.flag_count <= kFlags, "the case is too large");
   }
 
   /// Every memory that the launch can leave behind.
   std::set<Memory> explore(const std::set<Memory>& starts) {
     Sources sources;
-    for (int i = 0; i < rules_.workers; ++i) sources.emplace_back(std::in_place, rules_, slot_, i);
+    for (int i = 0; i < rules_.workers; ++i)
+      sources.emplace_back(std::in_place, TicketSource(rules_, slot_, i), /*looks=*/1);
     for (const Memory& start : starts) visit({start}, sources);
     return ends_;
   }
 
  private:
-  /// A source's own state follows from its worker's ticket and epoch, so it is no part of State.
-  using Sources = std::vector<std::optional<TicketSource>>;
+  /// Each worker holds a copy of its source's state.
+  using Sources = std::vector<std::optional<AdaptiveTickets>>;
 
   static void require(bool condition, const char* violation) {
     if (!condition) throw std::logic_error(violation);
@@ -115,7 +138,7 @@ class Explorer {
   }
 
   /// Takes the worker's next step. False if it is blocked.
-  bool advance(State& state, Worker& worker, TicketSource& source) {
+  bool advance(State& state, Worker& worker, AdaptiveTickets& source) {
     switch (worker.step) {
       case Step::kStart: {
         const int running = rules_.workers - count(state, Step::kStart) - count(state, Step::kGone);
@@ -132,27 +155,24 @@ class Explorer {
   }
 
   /// One step: all that follows the last draw touches nothing that this launch still reads.
-  void draw(State& state, Worker& worker, TicketSource& source) {
+  void draw(State& state, Worker& worker, AdaptiveTickets& source) {
     Memory& memory = state.memory;
     header_ = {memory.counter, memory.abandoned};
     slot_.flags = memory.flags.data();
-    const int ticket = source.next();
+    const int ticket = source.try_next();
     memory.counter = header_.counter;
     memory.abandoned = header_.abandoned;
 
-    worker = {ticket == kNoTicket ? Step::kGone : Step::kRead, ticket, source.epoch()};
-    if (ticket == kNoTicket) return;
+    const Step step = ticket == kNoTicket ? Step::kGone : ticket < 0 ? Step::kDraw : Step::kRead;
+    worker = {.step = step, .ticket = ticket, .epoch = source.epoch()};
+    if (step != Step::kGone) worker.source = source.state();
+    if (step != Step::kRead) return;
     require((state.drawn_tickets >> ticket & 1) == 0, "a ticket was drawn twice");
     state.drawn_tickets |= 1U << ticket;
   }
 
   bool read_next_input(State& state, Worker& worker) const {
-    const Task work = task(launch_.schedule, worker.ticket, 0);
-    std::vector<int> inputs;
-    for (const FlagRange& range : {input_flags(launch_.schedule, work, work.k_begin, work.k_end),
-                                   addend_flags(launch_.schedule, work)}) {
-      for (int flag = range.begin; flag < range.end; ++flag) inputs.push_back(flag);
-    }
+    const std::vector<int>& inputs = launch_.protocol.tickets[worker.ticket].inputs;
     if (worker.inputs_read == inputs.size()) {
       worker.step = Step::kWrite;
       return true;
@@ -174,10 +194,17 @@ class Explorer {
   }
 
   void write_or_publish(Memory& memory, Worker& worker) const {
-    const int flag = published_flag(launch_.schedule, task(launch_.schedule, worker.ticket, 0));
+    const std::vector<int>& outputs = launch_.protocol.tickets[worker.ticket].outputs;
+    if (outputs.empty()) {
+      worker.step = Step::kDraw;
+      return;
+    }
+    const int flag = outputs[worker.outputs_done];
     const bool is_first = worker.step == Step::kWrite;
-    worker.step = is_first ? Step::kPublish : Step::kDraw;
-    if (flag < 0) return;
+    if (!is_first) ++worker.outputs_done;
+    worker.step = is_first                               ? Step::kPublish
+                  : worker.outputs_done < outputs.size() ? Step::kWrite
+                                                         : Step::kDraw;
     if (is_first == (fault_ == Fault::kPublishBeforeWrite)) {
       publish(memory.flags[flag], worker.epoch);
     } else {
@@ -212,11 +239,41 @@ std::string violation_in(const std::vector<Launch>& launches, std::uint32_t firs
 }
 
 /// 64 -> 128 -> 16, with the second product split in two.
-Schedule schedule_with(int first_tiles) {
+Protocol schedule_with(int first_tiles) {
   const ChainShape shape{1, 2, {LayerShape{64, 128}, LayerShape{128, 16}}};
   const Plan plan{
       1, 2, {StagePlan{.tile_width = 128 / first_tiles}, StagePlan{.tile_width = 16, .splits = 2}}};
-  return make_schedule(shape, plan);
+  const Schedule schedule = make_schedule(shape, plan);
+  Protocol protocol{std::vector<Signals>(schedule.ticket_count), schedule.flag_count};
+  for (int ticket = 0; ticket < schedule.ticket_count; ++ticket) {
+    const Task work = task(schedule, ticket, 0);
+    protocol.tickets[ticket].await(input_flags(schedule, work, work.k_begin, work.k_end));
+    protocol.tickets[ticket].await(addend_flags(schedule, work));
+    protocol.tickets[ticket].publish(published_flag(schedule, work));
+  }
+  return protocol;
+}
+
+/// The decode kernel in clusters of two: two tiles, a pass over rows, and two GEMMs that read it.
+Protocol decode_with(int tokens) {
+  static const char weight = 0;
+  const auto gemm = [&](int outputs, int source) {
+    return DecodeStage{.layer = {.weight = {&weight, outputs, 16}},
+                       .stream = {.input = {nullptr, tokens, 16}},
+                       .source = source};
+  };
+  const std::array stages{gemm(16, -1),
+                          DecodeStage{.stream = {.input = {nullptr, tokens, 16}}, .source = 0},
+                          gemm(8, 1), gemm(8, 1)};
+  const DecodeSchedule schedule = make_schedule(stages, 0, {2, 1, {StagePlan{.tile_width = 8}}});
+  Protocol protocol{std::vector<Signals>(schedule.ticket_count), schedule.flag_count};
+  for (int ticket = 0; ticket < schedule.ticket_count; ++ticket) {
+    protocol.tickets[ticket].await(
+        flags_of(schedule, 0, schedule.stages[task(schedule, ticket, 0).stage].source));
+    for (int rank = 0; rank < schedule.cluster_size; ++rank)
+      protocol.tickets[ticket].publish(published_flag(schedule, task(schedule, ticket, rank)));
+  }
+  return protocol;
 }
 
 TEST(Interleavings, DynamicLaunchesOfChangingShapeNeedNoResidencyAndSurviveTheWrap) {
@@ -230,7 +287,7 @@ TEST(Interleavings, DynamicLaunchesOfChangingShapeNeedNoResidencyAndSurviveTheWr
 }
 
 TEST(Interleavings, SchedulersMayAlternateOnOneSlot) {
-  const Schedule schedule = schedule_with(2);
+  const Protocol schedule = schedule_with(2);
   for (int resident = 1; resident <= 4; ++resident) {
     const Launch single{schedule, Scheduler::kSingleTile, 4, resident};
     const Launch fixed{schedule, Scheduler::kStatic, resident, resident};
@@ -244,6 +301,41 @@ TEST(Interleavings, ATimeoutAtAnyMomentSparesTheNextLaunch) {
   Launch late = healthy;
   late.may_time_out = true;
   EXPECT_EQ(violation_in({late, healthy, late, healthy}, 0xFFFFFFFE), "none");
+}
+
+TEST(Interleavings, AdaptiveLaunchesNeedNoResidencyWheneverTheirWorkersArrive) {
+  for (int resident = 1; resident <= 3; ++resident) {
+    const Launch wide{decode_with(3), Scheduler::kAuto, 3, resident};
+    const Launch narrow{decode_with(1), Scheduler::kAuto, 2, resident};
+    const Launch other{schedule_with(1), Scheduler::kDynamic, 2, resident};
+    EXPECT_EQ(violation_in({wide, other, narrow, wide}, 0xFFFFFFFE), "none") << resident;
+  }
+}
+
+TEST(Interleavings, ATimeoutInTheDecodeKernelSparesTheNextLaunch) {
+  const Launch healthy{decode_with(1), Scheduler::kAuto, 2, 2};
+  Launch late = healthy;
+  late.may_time_out = true;
+  EXPECT_EQ(violation_in({late, healthy, late, healthy}, 0xFFFFFFFE), "none");
+}
+
+TEST(Interleavings, FaultsInTheDecodeKernelAreFound) {
+  const Launch launch{decode_with(3), Scheduler::kAuto, 2, 2};
+  EXPECT_EQ(violation_in({launch}, 0, Fault::kPublishBeforeWrite), "a stale tile was read");
+  EXPECT_EQ(violation_in({{decode_with(3), Scheduler::kStatic, 2, 1}}), "deadlock");
+}
+
+TEST(AdaptiveTickets, AreRoundRobinOnceAllWorkersHaveArrived) {
+  SignalHeader header{};
+  std::array<std::uint32_t, kFlags> flags{};
+  const SignalSlot slot{&header, flags.data(), kFlags};
+  const TicketRules rules = adaptive_rules(Scheduler::kAuto, 2, 5, 0);
+  AdaptiveTickets first(TicketSource(rules, slot, 0));
+  AdaptiveTickets second(TicketSource(rules, slot, 1));
+  EXPECT_THAT((std::vector{first.next(), second.next(), first.next(), first.next(), first.next(),
+                           second.next(), second.next()}),
+              testing::ElementsAre(0, 1, 2, 4, kNoTicket, 3, kNoTicket));
+  EXPECT_EQ(header.counter, std::uint64_t{1} << 32);
 }
 
 TEST(Interleavings, FaultsAreFound) {

@@ -3,8 +3,8 @@
 
 #include <set>
 
-#include "cuda/gpu.hpp"
-#include "cuda/memory.hpp"
+#include "backend/buffer.hpp"
+#include "backend/gpus.hpp"
 #include "gpu_kernels.hpp"
 #include "tilepipe/errors.hpp"
 

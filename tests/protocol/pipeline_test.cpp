@@ -196,6 +196,7 @@ TEST(Pipeline, CheckNamesWhatWentWrongOnce) {
   };
   setup.pipelined = false;
   setup.timeout_s = 0.01;
+  setup.on_timeout = OnTimeout::kNan;
   Pipeline pipeline(setup);
   const auto run_finishing = [&](const std::vector<int>& tiles) {
     finished = tiles;
@@ -222,6 +223,20 @@ TEST(Pipeline, CheckNamesWhatWentWrongOnce) {
       },
       ThrowsMessage<TimeoutError>(HasSubstr("finished 4 of its 3 tiles")));
   EXPECT_NO_THROW(run_finishing({2, 1, 0}));
+}
+
+TEST(Pipeline, ARunThatLeavesTilesUnfinishedThrows) {
+  bool is_lazy = true;
+  PipelineSetup setup = two_stages();
+  setup.stages[0].launch = [&, healthy = setup.stages[0].launch](const StageLaunch& at) {
+    if (!std::exchange(is_lazy, false)) healthy(at);
+  };
+  setup.pipelined = false;
+  setup.timeout_s = 0.01;
+  Pipeline pipeline(setup);
+  EXPECT_THROW(pipeline.run(), TimeoutError);
+  EXPECT_NO_THROW(pipeline.run());
+  EXPECT_NO_THROW(pipeline.check());
 }
 
 TEST(Pipeline, ALaunchThatThrowsEndsTheRunAtOnce) {

@@ -9,7 +9,7 @@
 namespace tilepipe::protocol {
 namespace {
 
-constexpr std::string_view kBlockMeets = "bar.sync 0";
+constexpr std::string_view kBlockBarrier = "bar.sync 0";
 constexpr std::string_view kCopy = "cp.async.cg";
 constexpr std::string_view kCopiesLanded = "cp.async.wait_group";
 constexpr std::string_view kStoreResult = "st.global.cg";
@@ -19,10 +19,10 @@ constexpr std::string_view kProxyFence = "fence.proxy.async.shared::cta";
 constexpr std::string_view kSetUp = "mbarrier.init";
 
 constexpr auto kOrders = std::to_array<Rule>({
-    {"all results are stored before the release", kStoreResult, kBlockMeets, "st.release.gpu"},
-    {"the block meets between an acquire and its copies", "ld.acquire.gpu", kBlockMeets, kCopy},
+    {"all results are stored before the release", kStoreResult, kBlockBarrier, "st.release.gpu"},
+    {"a barrier parts an acquire from its copies", "ld.acquire.gpu", kBlockBarrier, kCopy},
     {"copies land before they are read", "cp.async.commit_group", kCopiesLanded, "ldmatrix"},
-    {"the other threads' copies too", kCopiesLanded, kBlockMeets, "ldmatrix"},
+    {"the other threads' copies too", kCopiesLanded, kBlockBarrier, "ldmatrix"},
     {"earlier kernels end before a copy", kSetUp, "griddepcontrol.wait", kCopy},
     {"and before a store", kSetUp, "griddepcontrol.wait", kStoreResult},
     {"the barrier is set up before a request", kSetUp, kProxyFence, kRequest},

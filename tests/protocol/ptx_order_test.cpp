@@ -22,7 +22,7 @@ constexpr std::string_view kGlobalFence = "fence.proxy.async.global";
 constexpr std::string_view kPublish = "st.release.gpu";
 constexpr std::string_view kAcquire = "ld.acquire.gpu";
 constexpr std::string_view kLoadTile = "cp.async.bulk.tensor.2d.shared::cluster.global";
-constexpr std::string_view kLoadSums = "cp.async.bulk.shared::cluster.global";
+constexpr std::string_view kLoadPartials = "cp.async.bulk.shared::cluster.global";
 
 constexpr std::array kRules{
     Rule{"writers fence before the barrier", kWriteShared, kSharedFence, kArrive},
@@ -30,7 +30,7 @@ constexpr std::array kRules{
     Rule{"stores are complete before the release", kStore, kFullWait, kPublish},
     Rule{"a fence precedes the release", kFullWait, kGlobalFence, kPublish},
     Rule{"a fence parts the acquire from tile loads", kAcquire, kGlobalFence, kLoadTile},
-    Rule{"a fence parts the acquire from loads of sums", kAcquire, kGlobalFence, kLoadSums},
+    Rule{"a fence parts the acquire from loads of partials", kAcquire, kGlobalFence, kLoadPartials},
 };
 
 /// Accesses too weak for a flag, or that may return data from before the kernel started. An acquire

@@ -99,6 +99,7 @@ TEST(WorkQueue, RunsAfterAMissedDeadlineAreRight) {
       };
     };
     std::ranges::for_each(chain.setup.stages, hurry);
+    chain.setup.on_timeout = OnTimeout::kNan;
     Pipeline pipeline(chain.setup);
     for (; run < bad_run + 4; ++run) ASSERT_EQ(chain.is_right(pipeline), run != bad_run) << run;
     EXPECT_THROW(pipeline.check(), TimeoutError);

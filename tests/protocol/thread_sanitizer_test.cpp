@@ -6,8 +6,9 @@
 #include <thread>
 #include <vector>
 
+#include "backend/cpu/backend.hpp"
 #include "core/number_format.hpp"
-#include "cpu/backend.hpp"
+#include "program/decode_stages.hpp"
 #include "tilepipe/device/signal.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming): the sanitizer's hook.
@@ -49,6 +50,17 @@ TEST(Signals, OneMissedDeadlineEndsTheOtherWaits) {
   EXPECT_EQ(await({1'000'000, &abandoned, 1}, never), WaitResult::kTimedOut);
 }
 
+TEST(Signals, AGapBetweenTwoLooksCountsForLittle) {
+  constexpr std::uint64_t kTimeoutNs = 1'000'000;
+  WaitClock clock;
+  int looks = 0;
+  do {
+    std::this_thread::sleep_for(std::chrono::nanoseconds(2 * kTimeoutNs));
+    ++looks;
+  } while (!clock.has_expired(kTimeoutNs));
+  EXPECT_GT(looks, 16);
+}
+
 /// Three layers of 128 x 128, cut into many small tasks, that read x and write over it.
 class SmallChain {
  public:
@@ -73,12 +85,40 @@ class SmallChain {
     std::vector<std::byte> workspace(counter.bytes_needed());
     Arena arena(workspace.data());
     const BoundChain bound = bind_workspace(chain, arena);
-    cpu::launch({bound,
-                 make_schedule(bound.shape, plan),
-                 {.options = options},
-                 probe,
-                 threads,
-                 std::nullopt});
+    std::uint32_t alarm = 0;
+    MissedDeadline record{};
+    record.alarm = &alarm;
+    cpu::launch({{{.options = options}, probe, threads, std::nullopt, &record},
+                 bound,
+                 make_schedule(bound.shape, plan)});
+    EXPECT_EQ(take_report(record).has_value(), probe.dropped_ticket >= 0);
+    return values;
+  }
+
+  /// The same as the block of a layer on the decode kernel's schedule, with a norm of each kind.
+  [[nodiscard]] std::vector<std::uint16_t> decode(const Options& options, int threads,
+                                                  const Probe& probe = {}) const {
+    std::vector<std::uint16_t> values = x_;
+    const Matrix view{values.data(), std::ssize(values) / kWidth, kWidth};
+    const Layer layer{.weight = {weight_.data(), kWidth, kWidth}};
+    const Norm norm{{weight_.data(), kWidth}};
+    const LayerCall call{DType::kBFloat16,         view, view,         layer, std::nullopt, norm,
+                         std::array{layer, layer}, norm, std::nullopt, {},    view};
+    const StagePlan narrow{.tile_width = 24};
+    const Plan plan{2, 3, {narrow, narrow, narrow}, 0, true};
+
+    std::vector<std::byte> workspace(1 << 16);
+    Arena arena(workspace.data());
+    const std::vector<DecodeStage> stages = decode_stages(call, plan, arena).stages;
+    std::uint32_t alarm = 0;
+    MissedDeadline record{};
+    record.alarm = &alarm;
+    cpu::launch_decode({{{.options = options}, probe, threads, std::nullopt, &record},
+                        "test",
+                        call.dtype,
+                        stages,
+                        make_schedule(stages, 0, plan)});
+    EXPECT_EQ(take_report(record), std::nullopt);
     return values;
   }
 
@@ -100,6 +140,15 @@ TEST(CpuBackEnd, EverySchedulerGivesTheBitsOfOneThread) {
   }
 }
 
+TEST(CpuBackEnd, EverySchedulerGivesADecodeLaunchTheBitsOfOneThread) {
+  const SmallChain chain(5);
+  const std::vector<std::uint16_t> serial = chain.decode({}, 1);
+  for (const auto scheduler :
+       {Scheduler::kAuto, Scheduler::kDynamic, Scheduler::kStatic, Scheduler::kSingleTile}) {
+    EXPECT_EQ(chain.decode({.scheduler = scheduler}, 5), serial);
+  }
+}
+
 TEST(CpuBackEnd, CallersMayOverlapWhileOneMissesItsDeadline) {
   const SmallChain chain(3);
   const std::vector<std::uint16_t> serial = chain.run({}, 1, 1);
@@ -107,7 +156,6 @@ TEST(CpuBackEnd, CallersMayOverlapWhileOneMissesItsDeadline) {
     for (int call = 0; call < 10; ++call) EXPECT_EQ(chain.run({}, 1, 3), serial);
   });
   EXPECT_NE(chain.run({.timeout_s = 0.01}, 1, 4, {.dropped_ticket = 0}), serial);
-  EXPECT_TRUE(cpu::take_missed_deadline());
   EXPECT_EQ(chain.run({}, 1, 4), serial);
 }
 
@@ -115,6 +163,8 @@ TEST(CpuBackEndDeathTest, WithoutTheWaitsTheSanitizerFindsARace) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const Probe no_waits{.delayed_stage = 0, .delay_ns = 50'000'000, .skip_waits = true};
   EXPECT_DEATH((void)SmallChain(3).run({.scheduler = Scheduler::kStatic}, 1, 4, no_waits),
+               "data race");
+  EXPECT_DEATH((void)SmallChain(3).decode({.scheduler = Scheduler::kStatic}, 4, no_waits),
                "data race");
 }
 

@@ -12,6 +12,19 @@ from tilepipe import _testing
 SCHEDULERS = ["single_tile", "static", "dynamic"]
 # With TILEPIPE_PORTABLE=1 the same GPU tests run the portable kernel, in child processes too.
 OWN_KERNEL = "portable" if os.environ.get("TILEPIPE_PORTABLE") == "1" else "hopper"
+# On a Hopper, two kernels can take a dense call of up to 64 tokens. The CPU runs both schedules.
+HOPPER_KERNELS = ["decode", "hopper"]
+OWN_KERNELS = HOPPER_KERNELS if OWN_KERNEL == "hopper" else [OWN_KERNEL]
+GPU_BACKENDS = [f"cuda-{kernel}" for kernel in (*OWN_KERNELS, "cublaslt")]
+BACKENDS = [*(f"cpu-{kernel}" for kernel in HOPPER_KERNELS), *GPU_BACKENDS]
+
+each_kernel = pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(tilepipe.Options(kernel=kernel), id=kernel)
+        for kernel in (HOPPER_KERNELS if OWN_KERNEL == "hopper" else ["auto"])
+    ],
+)
 
 
 def require_gpu():
@@ -31,6 +44,12 @@ def require_own_kernel():
     (require_hopper if OWN_KERNEL == "hopper" else require_gpu)()
 
 
+def require_decode_kernel():
+    require_hopper()
+    if OWN_KERNEL != "hopper":
+        pytest.skip("the portable kernel takes every call")
+
+
 def sm_count(device):
     """The CPU stands in for a GPU with a few SMs."""
     return 6 if device == "cpu" else torch.cuda.get_device_properties(device).multi_processor_count
@@ -47,9 +66,7 @@ class Backend(NamedTuple):
 
     @classmethod
     def named(cls, name):
-        device, _, kernel = name.partition("-")
-        if kernel == "hopper":
-            require_hopper()
-        elif kernel:
-            require_gpu()
-        return cls(device, tilepipe.Options(kernel=kernel or "auto"))
+        device, kernel = name.split("-")
+        if device == "cuda":
+            (require_hopper if kernel in HOPPER_KERNELS else require_gpu)()
+        return cls(device, tilepipe.Options(kernel=kernel))

@@ -1,7 +1,9 @@
 """Random problems and their FP64 references. A block is the keywords of `mlp` or of `chain`."""
 
+import re
 from itertools import pairwise
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -20,6 +22,8 @@ ACTIVATIONS = {
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 ERROR_LIMITS = {torch.bfloat16: 8e-3, torch.float16: 2e-3}
 EXTRAS = ("gate", "up_bias", "gate_bias", "down_bias", "residual")
+# The limit holds about a quarter of the gate's values, and half of up's.
+CLAMP = {"limit": 0.75, "alpha": 1.702, "up_offset": 1.0}
 
 
 def random_values(*shape, device, dtype=torch.bfloat16, scale=1.0):
@@ -80,7 +84,8 @@ def call(block, **keywords):
 
 
 def call_overridden(block, **keywords):
-    return (_testing.chain if "weights" in block else _testing.mlp)(**block, **keywords)
+    name = "chain" if "weights" in block else "moe" if "gate_up" in block else "mlp"
+    return getattr(_testing, name)(**block, **keywords)
 
 
 def poisoned_output(block, layout="dense"):
@@ -96,6 +101,29 @@ def call_guarded(block, *, out=None, options=None, **overrides):
     assert_guards_intact(out)
     assert_guards_intact(workspace)
     return result
+
+
+def least_workspace(block):
+    """The bytes that a call asks for. `workspace_size` may be more, as it serves either kernel."""
+    with pytest.raises(ValueError, match="the workspace has 1 bytes") as refusal:
+        call_overridden(block, workspace=poisoned_bytes(1, block["x"].device))
+    return int(re.search(r"at least (\d+)", str(refusal.value))[1])
+
+
+def clamped(gate, up, limit):
+    """The gradient passes at the limit itself, where that of torch.clamp depends on the version."""
+    return (
+        torch.where(gate > limit, limit, gate),
+        torch.where(up.abs() > limit, limit * up.sign(), up),
+    )
+
+
+def clamped_product(block, gate, up):
+    """The hidden activations, with the block's limit, alpha and up_offset."""
+    if (limit := block.get("limit")) is not None:
+        gate, up = clamped(gate, up, limit)
+    alpha = block.get("alpha", 1)
+    return ACTIVATIONS[block["activation"]](alpha * gate) / alpha * (up + block.get("up_offset", 0))
 
 
 def reference(block):
@@ -114,7 +142,7 @@ def reference(block):
         return inputs @ exact[name].T + exact.get(f"{name}_bias", 0)
 
     up = linear(values, "up")
-    hidden = activate(linear(values, "gate")) * up if "gate" in block else activate(up)
+    hidden = clamped_product(block, linear(values, "gate"), up) if "gate" in block else activate(up)
     return linear(hidden, "down") + exact.get("residual", 0)
 
 

@@ -9,7 +9,15 @@ import pytest
 import torch
 
 import tilepipe
-from backends import OWN_KERNEL, Backend, require_gpu, require_hopper, require_own_kernel
+from backends import (
+    BACKENDS,
+    GPU_BACKENDS,
+    Backend,
+    require_decode_kernel,
+    require_gpu,
+    require_hopper,
+    require_own_kernel,
+)
 from cuda_helpers import CudaHelpers
 
 # torch's idle threads spin, which takes the cores from the CPU back end.
@@ -49,13 +57,19 @@ def hopper(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", f"cuda-{OWN_KERNEL}", "cuda-cublaslt"])
+@pytest.fixture(params=["cuda"])
+def decode_gpu(request):
+    require_decode_kernel()
+    return request.param
+
+
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     """Every route that a call can take."""
     return Backend.named(request.param)
 
 
-@pytest.fixture(params=[f"cuda-{OWN_KERNEL}", "cuda-cublaslt"])
+@pytest.fixture(params=GPU_BACKENDS)
 def gpu_backend(request):
     return Backend.named(request.param)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from blocks import ACTIVATIONS, assert_close, random_values, random_weight
+from blocks import ACTIVATIONS, assert_close, clamped, random_values, random_weight
 from guards import assert_guards_intact, placed, poisoned, poisoned_bytes
 from plans import RECORD_FIELDS, ceil_div
 from tilepipe import _testing
@@ -97,7 +97,7 @@ def expert_reference(block, expert, x):
     if block.get("interleaved"):
         gate, up = first[:, ::2], first[:, 1::2]
     if limit := block.get("limit"):
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        gate, up = clamped(gate, up, limit)
     alpha = block.get("alpha", 1)
     return linear(activate(alpha * gate) / alpha * (up + block.get("up_offset", 0)), "down")
 

@@ -6,7 +6,15 @@ import torch
 import torch.nn.functional as F
 
 import tilepipe
-from blocks import ACTIVATIONS, ERROR_LIMITS, call_guarded, random_chain, random_mlp, weights_of
+from blocks import (
+    ACTIVATIONS,
+    ERROR_LIMITS,
+    call_guarded,
+    clamped_product,
+    random_chain,
+    random_mlp,
+    weights_of,
+)
 from experts import describe_errors, moe_guarded, random_moe
 from guards import placed
 from tilepipe import QuantizedTensor, _testing
@@ -104,9 +112,9 @@ def exact_values(weight):
         scales = scales.new_tensor(powers)[weight.scales.long()]
     rows, columns = (
         torch.arange(size, device=weight.device) // block
-        for size, block in zip(weight.shape, BLOCKS[weight.recipe], strict=True)
+        for size, block in zip(weight.shape[-2:], BLOCKS[weight.recipe], strict=True)
     )
-    return weight.data.float().double() * scales[rows][:, columns]
+    return weight.data.float().double() * scales[..., rows, :][..., columns]
 
 
 def rounded_to_fp8(values):
@@ -185,7 +193,9 @@ class Reference:
             values = values * block["norm_weight"].double()
         up = self._linear(0, values, block["up"], block.get("up_bias"))
         if "gate" in block:
-            up = up * self._activate(self._linear(0, values, block["gate"], block.get("gate_bias")))
+            up = clamped_product(
+                block, self._linear(0, values, block["gate"], block.get("gate_bias")), up
+            )
         hidden = self._passed_on(up if "gate" in block else self._activate(up), block["up"])
         result = self._linear(1, hidden, block["down"], block.get("down_bias"))
         return result + block["residual"].double() if "residual" in block else result
@@ -203,11 +213,7 @@ class Reference:
         gate, up = (
             (first[:, ::2], first[:, 1::2]) if block.get("interleaved") else first.chunk(2, 1)
         )
-        if limit := block.get("limit"):
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        alpha = block.get("alpha", 1)
-        hidden = self._activate(alpha * gate) / alpha * (up + block.get("up_offset", 0))
-        return linear(1, hidden, "down")
+        return linear(1, clamped_product(block, gate, up), "down")
 
     def _moe(self):
         x, ids = self._block["x"].double(), self._block["expert_ids"]
@@ -224,13 +230,22 @@ def run_guarded(block, **keywords):
     return (moe_guarded if "gate_up" in block else call_guarded)(block, **keywords)
 
 
+def plan_taken(block, plan=None, options=None, **_overrides):
+    return plan or _testing.route(**block, options=options).plan
+
+
+def reference_of(block, **keywords):
+    """That of the kernel which takes the call: the decode kernel rounds no activations."""
+    return Reference(block, rounds=not (plan_taken(block, **keywords) or {}).get("decode"))
+
+
 def assert_fp8_right(block, *, rounds=True, **keywords):
-    expected = Reference(block, rounds)
+    expected = reference_of(block, **keywords) if rounds else Reference(block, rounds=False)
     result = run_guarded(block, **keywords)
     try:
         expected.assert_matches(result)
     except AssertionError as error:
-        plan = keywords.get("plan") or _testing.route(**block, options=keywords.get("options")).plan
+        plan = plan_taken(block, **keywords)
         weights = [block["gate_up"], block["down"]] if "gate_up" in block else weights_of(block)
         shapes = [list(each.shape) for each in (block["x"], *weights)]
         raise AssertionError(f"{error}; the shapes are {shapes} and the plan is {plan}") from None

@@ -1,4 +1,4 @@
-"""mlp's gradients and their FP64 references."""
+"""Gradients and their FP64 references."""
 
 import torch
 
@@ -16,11 +16,12 @@ def leaves_of(block):
     return {name: each for name, each in block.items() if getattr(each, "requires_grad", False)}
 
 
-def reference_gradients(block, output_gradient):
+def reference_gradients(block, output_gradient, reference=reference):
     def widened(each):
         if isinstance(each, tilepipe.QuantizedTensor):
             return each.dequantize().double()
-        return each.detach().double() if torch.is_tensor(each) else each
+        is_real = torch.is_tensor(each) and each.is_floating_point()
+        return each.detach().double() if is_real else each
 
     exact = trainable({name: widened(each) for name, each in block.items()}, leaves_of(block))
     leaves = leaves_of(exact)
@@ -32,12 +33,14 @@ def relative_error(result, expected):
     return ((result.double() - expected).norm() / expected.norm()).item()
 
 
-def assert_gradients_right(block, function=tilepipe.mlp, dtype=None, **keywords):
+def assert_gradients_right(
+    block, function=tilepipe.mlp, dtype=None, reference=reference, **keywords
+):
     leaves = leaves_of(block)
     result = function(**block, **keywords)
     output_gradient = torch.randn_like(result)
     found = torch.autograd.grad(result, list(leaves.values()), output_gradient)
-    expected = reference_gradients(block, output_gradient)
+    expected = reference_gradients(block, output_gradient, reference)
     limit = ERROR_LIMITS[dtype or result.dtype]
     for name, gradient in zip(leaves, found, strict=True):
         error = (gradient.double() - expected[name]).abs()

@@ -29,9 +29,10 @@ from parallel_blocks import (
     weight_arguments,
     with_tokens,
 )
+from tilepipe import _testing
 
 PATIENT = tilepipe.Options(timeout_s=10)
-IMPATIENT = tilepipe.Options(timeout_s=1)
+IMPATIENT = tilepipe.Options(timeout_s=1, on_timeout="nan")
 # Beyond the deadline, for aborting NCCL and for a busy machine.
 GRACE_S = 7
 MAX_TOKENS = 140
@@ -152,6 +153,11 @@ def quantized_shards(rank, recipe, widths):
 
 def shards_of_a_weight_with_row_scales_stay_quantized(rank):
     problem = quantized(rank.mlp(9), "fp8_row")
+    data, scales = problem["up"].data, problem["up"].scales.bfloat16()
+    # The ranks may hold the same scales in different dtypes.
+    problem["up"] = tilepipe.QuantizedTensor(
+        data, scales if rank.index else scales.float(), "fp8_row"
+    )
     block = rank.build(
         shard_of(problem, slice(99, None) if rank.index else slice(99)), sharded=True
     )
@@ -208,12 +214,92 @@ def ranks_on_different_hosts_fall_back(rank):
 
 
 def different_token_counts_are_reported(rank):
-    problem = rank.mlp(9 + rank.index)
-    block = rank.build(problem)
+    problem = with_tokens(rank.mlp(), 9 + rank.index)
+    block = rank.build(problem, options=tilepipe.Options(on_timeout="nan"))
     result = call_block(block, problem)
     with pytest.raises(TimeoutError, match="different token count"):
         tilepipe.check()
     assert result.isnan().all()
+    rank.meet()
+
+
+def assert_fails_for_good(block, problem, message):
+    """Without `check`. On a GPU the first call is only queued."""
+    if block.device.type == "cuda":
+        assert call_block(block, problem).isnan().all()
+    for _ in range(3):
+        with pytest.raises(TimeoutError, match=message):
+            call_block(block, problem)
+
+
+def shards_without_sharded_are_refused(rank):
+    problem = rank.mlp()
+    halves = slice(164, None) if rank.index else slice(164)
+    other_bias = {"down_bias": problem["down_bias"] + rank.index}
+    for weights, sharded in [
+        (shard_of(problem, halves), False),
+        (shard_of(quantized(problem, "fp8_row"), halves), False),
+        (shard_of(problem, halves) | other_bias, True),
+    ]:
+        with pytest.raises(ValueError, match=r"different weights.*sharded=True"):
+            rank.build(weights, sharded=sharded)
+    other_layout = {"up": problem["up"].T.contiguous().T} if rank.index else {}
+    assert_block_right(rank.build(problem | other_layout), problem)
+    rank.meet()
+
+
+def a_call_refused_on_one_rank(rank):
+    """Nothing but the refusal tells the calls apart, as their x is the same."""
+    problem = rank.mlp(9)
+    arguments = weight_arguments(problem) | {"strategy": "tensor", "max_tokens": 9}
+    block = tilepipe.ParallelMlp(**arguments, group=rank.group)
+    for refusing in [(0, 1), (1,)]:
+        assert_matches(call_block(block, problem), problem)
+        if rank.index in refusing:
+            with pytest.raises(TypeError):
+                block(problem["x"].double())
+    assert_fails_for_good(block, problem, "in a different call")
+    rank.meet()
+
+
+def ranks_in_different_calls(rank, differing):
+    problem, other = rank.mlp(), rank.mlp()
+    blocks = [rank.build(problem)]
+    blocks.append(rank.build(other, share_with=blocks[0]))
+    # Ranks that each compute x may round it differently.
+    rounded = {"x": (problem["x"].float() * (1 + rank.index / 256)).to(problem["x"].dtype)}
+    assert call_block(blocks[0], problem | rounded).isfinite().all()
+    if differing == "block":
+        assert_fails_for_good(blocks[rank.index], problem, "in a different call")
+    else:
+        changes = {differing: other[differing]} if rank.index else {}
+        assert_fails_for_good(blocks[0], problem | changes, "in a different call")
+    rank.meet()
+
+
+def the_timeout_is_that_of_the_group(rank):
+    problem = rank.mlp(9)
+    group = dist.new_group(timeout=timedelta(seconds=4))
+    rank.meet()
+    block = rank.build(problem, group=group, options=None)
+    time.sleep(1.5 * rank.index)
+    assert_matches(call_block(block, problem), problem)
+    rank.meet()
+    if rank.index == 0:
+        start = time.monotonic()
+        assert_fails_for_good(block, problem, "rank 0 missed its deadline waiting for rank 1")
+        assert 4 <= time.monotonic() - start < 4 + GRACE_S
+    rank.meet()
+
+
+def a_corrupt_link_leaves_each_rank_alone(rank):
+    """One rank alone sees the wrong value."""
+    problem = rank.mlp(9)
+    with pytest.warns(RuntimeWarning, match="self-test.*each rank works alone"):
+        block = _testing.ParallelMlp(
+            **weight_arguments(problem), group=rank.group, max_tokens=9, corrupted_tests=rank.index
+        )
+    assert_block_right(block, problem)
     rank.meet()
 
 
@@ -290,6 +376,12 @@ def cases_for(transport):
         cases["an empty shard"] = partial(sharded_weights, cut=0)
         cases["mistakes"] = mistakes_of_one_rank_are_refused_by_both
         cases["different token counts"] = different_token_counts_are_reported
+        cases["forgotten sharded"] = shards_without_sharded_are_refused
+        cases["a refused call"] = a_call_refused_on_one_rank
+    for differing in ("x", "residual", "block"):
+        cases[f"a different {differing}"] = partial(ranks_in_different_calls, differing=differing)
+    cases["the group's timeout"] = the_timeout_is_that_of_the_group
+    cases["a corrupt link"] = a_corrupt_link_leaves_each_rank_alone
     if transport != "ipc":
         cases["different hosts"] = ranks_on_different_hosts_fall_back
     else:

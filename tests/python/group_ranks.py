@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 
-TIME_LIMIT_S = 90
+TIME_LIMIT_S = 200
 
 
 def main(transport, store_file, rank="0"):

@@ -39,6 +39,12 @@ def swapped_plan(token_width, stage_count=2, cluster_size=1, **stage):
 
 def most_records(block, plan):
     """An upper bound on tickets times ranks: a pass over x, spare tiles and gated ones count."""
+    if plan.get("decode"):
+        tiles = sum(
+            ceil_div(2 * len(weight), stage["tile_width"])
+            for weight, stage in zip(weights_of(block), plan["stages"], strict=True)
+        )
+        return (len(block["x"]) + tiles) * plan["cluster_size"]
     rows = ceil_div(len(block["x"]), plan.get("token_width") or TILE_ROWS) + 1
     tiles = sum(
         rows * (ceil_div(2 * len(weight), stage["tile_width"]) + 1) * stage.get("splits", 1)

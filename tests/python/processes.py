@@ -4,8 +4,10 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 
 def run_together(jobs, timeout_s=100):
@@ -48,6 +50,16 @@ def run_with_descendants(command, environment, timeout_s=100):
                 os.killpg(process.pid, signal.SIGKILL)
         output.seek(0)
         return subprocess.CompletedProcess(command, process.wait(), output.read())
+
+
+def run_alone(function, *arguments):
+    """Calls a test module's function in a new Python, for what may crash or spoil CUDA."""
+    code = (
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); "
+        f"from {function.__module__} import {function.__name__} as run; run(*{arguments!r})"
+    )
+    process = run_with_descendants([sys.executable, "-c", code], {})
+    assert process.returncode == 0, process.stdout
 
 
 def assert_client_passed(process, context=""):

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import tilepipe
-from backends import SCHEDULERS, sized
+from backends import OWN_KERNELS, SCHEDULERS, sized
 from blocks import (
     ACTIVATIONS,
+    CLAMP,
     DTYPES,
     EXTRAS,
     assert_close,
@@ -43,9 +44,30 @@ def test_a_block_of_realistic_size(backend, tokens):
 @each_dtype
 @pytest.mark.parametrize("extras", [("up_bias",), ("gate", "gate_bias")], ids=["plain", "gated"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_each_activation(backend, activation, extras, dtype):
-    block = random_mlp(backend.device, 70, activation=activation, extras=extras, dtype=dtype)
+@pytest.mark.parametrize("tokens", [7, 70])
+def test_each_activation(backend, tokens, activation, extras, dtype):
+    block = random_mlp(backend.device, tokens, activation=activation, extras=extras, dtype=dtype)
     assert_right(block, options=backend.options)
+
+
+@each_dtype
+@pytest.mark.parametrize("names", [*([name] for name in CLAMP), CLAMP], ids="+".join)
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("tokens", [7, 140])
+def test_the_clamp(backend, tokens, activation, names, dtype):
+    block = random_mlp(backend.device, tokens, activation=activation, extras=EXTRAS, dtype=dtype)
+    result = assert_right(block | {name: CLAMP[name] for name in names}, options=backend.options)
+    with pytest.raises(AssertionError):
+        assert_close(result, reference(block))
+
+
+@pytest.mark.parametrize("tokens", [8, 140])
+def test_a_limit_hides_no_nan(backend, tokens):
+    block = random_mlp(backend.device, tokens) | CLAMP
+    for name in ("gate", "up"):
+        spoilt = block[name].clone()
+        spoilt[5, 3] = torch.nan
+        assert call(block | {name: spoilt}, options=backend.options).isnan().all()
 
 
 def test_each_combination_of_gate_biases_and_residual(backend):
@@ -179,17 +201,19 @@ def test_leading_dimensions(backend, view):
 @pytest.mark.parametrize("layout", ["dense", "misaligned", "transposed"])
 @pytest.mark.parametrize("shared", [["x"], ["residual"], ["x", "residual"]], ids="+".join)
 def test_out_may_be_x_or_residual(backend, shared, layout):
-    tokens, hidden = sized(backend.device, cpu=(136, 320), gpu=(2056, 1024))
-    block = random_mlp(backend.device, tokens, hidden, extras=EXTRAS)
-    out = placed(block["x"], layout)
-    assert_right(block | dict.fromkeys(shared, out), out=out, options=backend.options)
+    many, hidden = sized(backend.device, cpu=(136, 320), gpu=(2056, 1024))
+    for tokens in (9, many):
+        block = random_mlp(backend.device, tokens, hidden, extras=EXTRAS)
+        out = placed(block["x"], layout)
+        assert_right(block | dict.fromkeys(shared, out), out=out, options=backend.options)
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3])
 def test_a_chain_may_overwrite_its_input(backend, layers):
-    tokens, width = sized(backend.device, cpu=(130, 576), gpu=(4100, 2048))
-    block = random_chain(backend.device, tokens, [width] * (layers + 1))
-    assert_right(block, out=block["x"], options=backend.options)
+    many, width = sized(backend.device, cpu=(130, 576), gpu=(4100, 2048))
+    for tokens in (9, many):
+        block = random_chain(backend.device, tokens, [width] * (layers + 1))
+        assert_right(block, out=block["x"], options=backend.options)
 
 
 def test_out_may_lie_between_the_rows_of_x(backend):
@@ -222,11 +246,10 @@ def test_a_chain_takes_any_iterable_and_defaults_to_identity(device):
 @pytest.mark.parametrize("pipelined", [True, False], ids=["pipelined", "unpipelined"])
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_no_option_changes_the_result(tiled_device, scheduler, pipelined, max_sms):
-    options = tilepipe.Options(scheduler=scheduler, pipelined=pipelined, max_sms=max_sms)
-    for sizes in sized(
-        tiled_device, cpu=[(260, 128, 320)], gpu=[(9, 512, 2048), (2100, 512, 2048)]
-    ):
-        assert_right(random_mlp(tiled_device, *sizes, extras=EXTRAS), options=options)
+    many, *widths = sized(tiled_device, cpu=(260, 128, 320), gpu=(2100, 512, 2048))
+    for tokens, kernel in [(many, "auto"), *((9, kernel) for kernel in OWN_KERNELS)]:
+        options = tilepipe.Options(scheduler, kernel, pipelined, max_sms)
+        assert_right(random_mlp(tiled_device, tokens, *widths, extras=EXTRAS), options=options)
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])
@@ -243,16 +266,17 @@ def test_rows_never_affect_one_another(backend, tokens, activation):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 1], ids=["aligned", "misaligned"])
-def test_offsets_past_32_bits(backend, first):
+@pytest.mark.parametrize("tokens", [64, 136])
+def test_offsets_past_32_bits(backend, tokens, first):
     """All matrices are interleaved in over 4 GiB, of which only their rows are ever touched."""
     size, row_stride = 136, 2**24 + 1024
-    block = random_mlp(backend.device, size, size, size, extras=("gate", "residual"))
+    block = random_mlp(backend.device, tokens, size, size, extras=("gate", "residual"))
     expected = reference(block)
     memory = torch.empty(size, row_stride, dtype=torch.bfloat16, device=backend.device)
     out, *places = memory[:, first : first + 6 * size].chunk(6, dim=1)
     for name, place in zip(("x", "up", "gate", "down", "residual"), places, strict=True):
-        block[name] = place.copy_(block[name])
-    out.fill_(torch.nan)
+        block[name] = place[: len(block[name])].copy_(block[name])
+    out = out[:tokens].fill_(torch.nan)
     assert_close(call(block, out=out, options=backend.options), expected)
 
 

@@ -8,7 +8,7 @@ import tilepipe
 from blocks import assert_close, call, random_chain, random_mlp, reference
 from operators import OperatorCalls, compiled, each_operation, expected_of, random_block, run
 
-NO_BACKWARD = r"tilepipe\.(chain|moe|grouped_gemm) has no backward pass"
+NO_BACKWARD = r"tilepipe\.(chain|grouped_gemm) has no backward pass"
 
 
 def as_parameters(block, names):
@@ -29,23 +29,18 @@ def test_constants_give_a_constant(device):
     assert not call(random_mlp(device, 6)).requires_grad
 
 
-@pytest.mark.parametrize(
-    ("operation", "name", "writes_out"),
-    [("chain", "x", False), ("chain", "x", True), ("moe", "expert_weights", False)],
-)
-def test_a_compiled_call_runs_and_only_its_backward_pass_raises(
-    device, operation, name, writes_out
-):
-    block = as_parameters(random_block(operation, device, 6), [name])
+@pytest.mark.parametrize("writes_out", [False, True])
+def test_a_compiled_call_runs_and_only_its_backward_pass_raises(device, writes_out):
+    block = as_parameters(random_block("chain", device, 6), ["x"])
 
     def function(block):
-        return run(operation, block, out=torch.empty_like(block["x"]) if writes_out else None)
+        return run("chain", block, out=torch.empty_like(block["x"]) if writes_out else None)
 
     result = compiled(function, device)(block)
     assert_close(result, expected_of(block))
     # With a path around the call, backward() would succeed if the result were a constant.
     with pytest.raises(RuntimeError, match=NO_BACKWARD):
-        (result.sum() + block[name].sum()).backward()
+        (result.sum() + block["x"].sum()).backward()
 
 
 def test_backward_raises_through_compiled_groups(device):

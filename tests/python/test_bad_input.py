@@ -14,12 +14,13 @@ from blocks import (
     assert_right,
     call,
     call_overridden,
+    least_workspace,
     poisoned_output,
     random_chain,
     random_mlp,
     reference,
 )
-from guards import poisoned_bytes
+from guards import assert_guards_intact, poisoned_bytes
 from tilepipe import _testing
 
 TENSORS = ["x", "up", "down", *EXTRAS, "out"]
@@ -138,6 +139,30 @@ def test_a_gate_bias_without_a_gate(block):
     assert_refused(block, {"gate": None}, ValueError, "gate_bias was given, but needs a gate")
 
 
+@pytest.mark.parametrize("clamp", [{"limit": 7.0}, {"alpha": 1.702}, {"up_offset": 1.0}], ids=str)
+def test_a_clamp_without_a_gate(block, clamp):
+    changes = {"gate": None, "gate_bias": None} | clamp
+    assert_refused(block, changes, ValueError, "limit, alpha or up_offset .* needs a gate")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("limit", -1.0, ValueError),
+        ("limit", float("nan"), ValueError),
+        ("limit", "7", TypeError),
+        ("alpha", 0.0, ValueError),
+        ("alpha", float("inf"), ValueError),
+        ("alpha", None, TypeError),
+        ("up_offset", float("nan"), ValueError),
+        ("up_offset", True, TypeError),
+    ],
+)
+def test_a_bad_clamp(block, name, value, error):
+    message = f"{name} (is )?{value:g}" if error is ValueError else f"{name} is of type"
+    assert_refused(block, {name: value}, error, message)
+
+
 def test_an_unknown_activation(block):
     assert_refused(block, {"activation": "swish"}, ValueError, "swish.*gelu_tanh")
     assert_refused(block, {"activation": torch.nn.SiLU()}, TypeError, "SiLU, but must be a str")
@@ -184,12 +209,19 @@ def test_a_bad_chain(device):
             tilepipe.tune_chain(**block | {"weights": weights})
 
 
-def test_a_workspace_that_is_too_small(block):
-    needed = _testing.workspace_size(**block)
+def test_a_workspace_that_is_too_small(backend):
+    block = random_mlp(backend.device, 6, 64, 96, extras=EXTRAS)
+    block |= {"out": poisoned_output(block), "options": backend.options}
+    needed = least_workspace(block)
+    assert needed <= _testing.workspace_size(**block)
     workspace = poisoned_bytes(needed - 1, block["x"].device)
     with pytest.raises(ValueError, match=f"workspace has {needed - 1} bytes .* at least {needed}"):
         call_overridden(block, workspace=workspace)
     assert block["out"].isnan().all()
+
+    workspace = poisoned_bytes(needed, block["x"].device)
+    assert_close(call_overridden(block, workspace=workspace), reference(block))
+    assert_guards_intact(workspace)
 
 
 def test_a_call_after_a_refused_one_is_right(block):
@@ -211,6 +243,7 @@ def test_a_call_after_a_refused_one_is_right(block):
         ("timeout_s", 0, ValueError, "timeout_s is 0, but must be positive"),
         ("timeout_s", float("nan"), ValueError, "timeout_s is nan, but must be .* finite"),
         ("timeout_s", float("inf"), ValueError, "timeout_s is inf, but must be .* finite"),
+        ("on_timeout", "ignore", ValueError, "on_timeout is 'ignore', but must be one of: error"),
         ("timeout_s", "1", TypeError, "timeout_s is '1', but must be a number"),
     ],
 )

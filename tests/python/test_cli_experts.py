@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tilepipe
-from backends import OWN_KERNEL, SCHEDULERS
+from backends import OWN_KERNEL, OWN_KERNELS, SCHEDULERS
 from experts import assert_moe_right, random_moe, stacked
 from run_verb import HIDDEN, INTERMEDIATE, refusal, relative_error, run_layer
 from test_checkpoint_layouts import DECODER, edit_config, save_model
@@ -185,6 +185,24 @@ def test_a_later_process_takes_the_winner(cli, hopper, tmp_path):
     assert (tuned["rejected"], tuned["cublaslt_us"]) == ([], None)
     report = report_of(cli, "run", *BLOCK, "--tokens", 24, **cache)
     assert (report["tuned"], report["plan"]) == (True, tuned["choice"])
+
+
+def test_one_token_is_traced_and_timed_on_the_decode_kernel(cli, tiled_device, tmp_path):
+    flags = [*BLOCK, "--device", tiled_device, "--tokens", 1]
+    report = report_of(cli, "trace", *flags, "--output", tmp_path / "trace.json")
+    assert report["passed"]
+    assert len(report["stages"]) == (2 if OWN_KERNEL == "hopper" or tiled_device == "cpu" else 3)
+    assert all(stage["tasks"] > 0 for stage in report["stages"])
+    (cell,) = report_of(cli, "bench", *flags, "--rounds", 1)["expert_cells"]
+    assert_raced(cell)
+
+
+def test_one_token_takes_the_decode_kernels_winner(hopper):
+    block = random_moe(hopper, 1, 832, 448, experts=5, biases=["gate_up_bias"])
+    report = tilepipe.tune_moe(**block, budget_s=0.3)
+    assert (report.backend, report.rejected) == (OWN_KERNELS[0], [])
+    assert _testing.route(**block).tuned
+    assert_moe_right(block)
 
 
 @pytest.mark.parametrize("layout", ["dense", "in_out"])

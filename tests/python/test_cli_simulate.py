@@ -174,7 +174,7 @@ def test_the_check_against_a_bench_report_can_fail(cli, tmp_path, factor, status
         )
     bench = {"verb": "bench", "format_version": 1, "gpu": "NVIDIA H100", "wrong": []}
     (tmp_path / "bench.json").write_text(json.dumps(bench | {"comparisons": [report]}))
-    tool = [sys.executable, ROOT / "tools" / "check_simulator.py", "--tilepipe", cli]
+    tool = [sys.executable, ROOT / "scripts" / "check_simulator.py", "--tilepipe", cli]
     process = subprocess.run([*tool, tmp_path / "bench.json"], capture_output=True, text=True)
     assert process.returncode == status, process.stderr
     assert f"{1 / factor - 1:+.0%}" in process.stdout

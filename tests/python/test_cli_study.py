@@ -89,7 +89,7 @@ def test_the_planner_reads_the_flag_or_else_the_variable(cli, tmp_path):
     path.write_text(json.dumps(machine | {"task_us": 1000, "split_us": 1000}))
 
     def plan(*flags, named=""):
-        run = ["run", *BLOCK, "--device", "cpu", *flags]
+        run = ["run", *BLOCK, "--device", "cpu", "--kernel", "hopper", *flags]
         return report_of(cli, *run, TILEPIPE_MACHINE=named)["plan"]
 
     shipped, changed = plan(), plan(named=path)
@@ -148,3 +148,14 @@ def test_plotting_refuses_other_files(plot, tmp_path, text, message):
     (tmp_path / "other.json").write_text(text)
     with pytest.raises(SystemExit, match=message):
         plot(tmp_path / "other.json")
+
+
+def test_plotting_overwrites_no_report_and_no_picture_of_its_own(plot, tmp_path):
+    text = (RECORDED / "warps.json").read_text()
+    for name in ("a.json", "a.txt", "b.json", "c.svg"):
+        (tmp_path / name).write_text(text)
+    (tmp_path / "b.svg").hardlink_to(tmp_path / "a.json")
+    for names in (["c.svg"], ["a.json", "b.json"], ["a.json", "a.txt"]):
+        with pytest.raises(SystemExit, match="must not be the same file as"):
+            plot(*(tmp_path / name for name in names), "--format", "svg")
+    assert {file.read_text() for file in tmp_path.iterdir()} == {text}

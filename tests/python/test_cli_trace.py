@@ -7,6 +7,8 @@ from itertools import pairwise
 
 import pytest
 
+from backends import OWN_KERNEL
+
 HIDDEN, INTERMEDIATE = 320, 1000
 BLOCK = ["--hidden", HIDDEN, "--intermediate", INTERMEDIATE, "--activation", "silu", "--gated"]
 PHASES = ["ramp", "waiting", "main_loop", "reduction", "epilogue", "tail"]
@@ -45,12 +47,30 @@ def assert_every_tile_covers_k(tasks, inputs):
         assert sorted(blocks) == list(range(-(-inputs // 64)))
 
 
+def assert_every_cluster_covers_k(tasks, stage_plan, inputs, outputs, gated):
+    """On the decode kernel a block's `k_end` counts its steps, which its cluster takes in turn."""
+    width, cluster_size = map(int, stage_plan.split("/"))
+    # Without a gate, a step of a narrow tile holds two K blocks.
+    step = 128 if width <= 64 and not gated else 64
+    clusters = grouped(tasks, lambda task: task["column_tile"])
+    assert len(clusters) == -(-outputs // (width // 2 if gated else width))
+    for blocks in clusters:
+        assert sorted(block["rank"] for block in blocks) == list(range(cluster_size))
+        assert sum(block["k_end"] - block["k_begin"] for block in blocks) == -(-inputs // step)
+
+
 @pytest.mark.parametrize(
     "flags", [[], ["--no-pipelined"], ["--scheduler", "single_tile"]], ids=" ".join
 )
-@pytest.mark.parametrize("tokens", [3, 300])
-def test_the_summary_adds_up_and_agrees_with_the_file(cli, tiled_device, tmp_path, tokens, flags):
-    report, slices = report_and_slices(cli, tiled_device, tmp_path, "--tokens", tokens, *flags)
+@pytest.mark.parametrize(("tokens", "kernel"), [(3, "auto"), (3, OWN_KERNEL), (300, "auto")])
+def test_the_summary_adds_up_and_agrees_with_the_file(
+    cli, tiled_device, tmp_path, tokens, kernel, flags
+):
+    flags = ["--tokens", tokens, "--kernel", kernel, *flags]
+    report, slices = report_and_slices(cli, tiled_device, tmp_path, *flags)
+    is_decode = (tokens, kernel) == (3, "auto") and (
+        tiled_device == "cpu" or OWN_KERNEL == "hopper"
+    )
     assert (report["verb"], report["tokens"], report["passed"]) == ("trace", tokens, True)
     assert list(report["percent"]) == PHASES
     assert sum(report["percent"].values()) == pytest.approx(100)
@@ -62,10 +82,14 @@ def test_the_summary_adds_up_and_agrees_with_the_file(cli, tiled_device, tmp_pat
 
     assert_tracks_do_not_overlap(slices)
     main_loops = [event["args"] for event in slices if event["cat"] == "main_loop"]
-    for stage, inputs in enumerate([HIDDEN, INTERMEDIATE]):
+    for stage, sizes in enumerate([(HIDDEN, INTERMEDIATE), (INTERMEDIATE, HIDDEN)]):
         tasks = [task for task in main_loops if task["stage"] == stage]
         assert len(tasks) == report["stages"][stage]["tasks"] > 0
-        assert_every_tile_covers_k(tasks, inputs)
+        if is_decode:
+            stage_plan = report["plan"].split(" | ")[stage]
+            assert_every_cluster_covers_k(tasks, stage_plan, *sizes, gated=stage == 0)
+        else:
+            assert_every_tile_covers_k(tasks, sizes[0])
     up, down = report["stages"]
     assert report["pipelined"] == ("--no-pipelined" not in flags)
     assert report["pipelined"] or up["end_us"] <= down["begin_us"]

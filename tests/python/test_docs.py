@@ -1,4 +1,4 @@
-"""Runs the code samples of README.md and docs/*.md, and checks their links and the reference.
+"""Runs the code samples of the manual, and checks its links and the reference.
 
 Every `python`, `cpp` and `cuda` block runs, and every line of a shell block that starts with
 `tilepipe`. Keep them small enough for the CPU. A comment on the line above a block marks it:

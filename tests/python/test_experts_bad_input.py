@@ -1,4 +1,4 @@
-"""moe and grouped_gemm refuse bad input before any launch, and have no backward pass."""
+"""moe and grouped_gemm refuse bad input before any launch. grouped_gemm has no gradient."""
 
 import re
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tilepipe
+from blocks import least_workspace
 from experts import random_groups, random_moe
 from guards import poisoned, poisoned_bytes
 from tilepipe import _testing
@@ -80,7 +81,7 @@ def test_moe_refuses(tiled_device, message):
 
 def test_moe_refuses_a_workspace_that_is_too_small(tiled_device):
     block = random_moe(tiled_device, 6)
-    workspace = poisoned_bytes(_testing.workspace_size(**block) - 1, tiled_device)
+    workspace = poisoned_bytes(least_workspace(block) - 1, tiled_device)
     with pytest.raises(ValueError, match="workspace"):
         _testing.moe(**block, workspace=workspace)
 
@@ -130,16 +131,6 @@ def test_grouped_gemm_refuses(tiled_device, message):
     with pytest.raises(error, match=f"^tilepipe.grouped_gemm: .*{re.escape(message)}"):
         tilepipe.grouped_gemm(**groups | changes)
     assert torch.cat(outs).isnan().all()
-
-
-@pytest.mark.parametrize("name", ["x", "gate_up", "expert_weights", "down_bias"])
-def test_moe_has_no_backward_pass(name):
-    block = random_moe("cpu", 6, biases=["down_bias"])
-    block[name].requires_grad_()
-    with pytest.raises(RuntimeError, match=r"tilepipe\.moe has no backward pass"):
-        tilepipe.moe(**block).sum().backward()
-    with torch.no_grad():
-        assert not tilepipe.moe(**block).requires_grad
 
 
 def test_only_the_groups_that_need_a_gradient_refuse_one():

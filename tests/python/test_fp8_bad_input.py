@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilepipe
+from blocks import least_workspace
 from fp8_blocks import PRECISIONS, fp8_chain, fp8_mlp, fp8_moe, random_quantized, run_public
 from tilepipe import QuantizedTensor, _testing
 
@@ -59,7 +60,7 @@ def test_a_weight_on_another_device(hopper):
     "change",
     [
         lambda weight: weight.scales.resize_(1, 1),
-        lambda weight: setattr(weight.scales, "data", weight.scales.half()),
+        lambda weight: setattr(weight.scales, "data", weight.scales.double()),
         lambda weight: setattr(weight.data, "data", weight.data.half()),
     ],
     ids=["scale_shape", "scale_dtype", "data_dtype"],
@@ -102,11 +103,12 @@ def test_an_overlap_with_another_group(device):
         tilepipe.grouped_gemm([x, x], [weight, moved_into(memory, weight, "scales")], outs=outs)
 
 
-@pytest.mark.parametrize("kernel", ["auto", "cublaslt"])
+@pytest.mark.parametrize("kernel", ["auto", "hopper", "cublaslt"])
 def test_a_small_workspace(tiled_device, kernel):
     block = BLOCKS["mlp"](tiled_device, "fp8_block") | {"options": tilepipe.Options(kernel=kernel)}
     block["down"] = block["down"].dequantize(torch.bfloat16)
-    needed = _testing.workspace_size(**block)
+    needed = least_workspace(block)
+    assert needed <= _testing.workspace_size(**block)
     workspace = torch.zeros(needed - 1, dtype=torch.uint8, device=tiled_device)
     with pytest.raises(ValueError, match=f"the workspace has {needed - 1} bytes .* {needed}"):
         _testing.mlp(**block, workspace=workspace)

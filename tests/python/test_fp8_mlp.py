@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import tilepipe
-from backends import sized
+from backends import each_kernel, sized
 from blocks import (
     ACTIVATIONS,
+    CLAMP,
     DTYPES,
     EXTRAS,
     assert_same_bits,
@@ -39,26 +40,31 @@ from tilepipe import _testing
 @pytest.mark.parametrize("tokens", [3, 140])
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_one_layer(tiled_device, recipe, format, tokens):
-    assert_fp8_right(fp8_chain(tiled_device, recipe, tokens, [384, 256], format=format))
+@each_kernel
+def test_one_layer(tiled_device, recipe, format, tokens, options):
+    block = fp8_chain(tiled_device, recipe, tokens, [384, 256], format=format)
+    assert_fp8_right(block, options=options)
 
 
 @pytest.mark.parametrize("extras", [(), ("gate",)], ids=["plain", "gated"])
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_and_format(tiled_device, recipe, format, dtype, extras):
-    sizes = sized(tiled_device, cpu=(20, 256, 256), gpu=(200, 512, 1024))
-    block = fp8_mlp(tiled_device, recipe, *sizes, format=format, dtype=dtype, extras=extras)
-    assert_fp8_right(block)
+@each_kernel
+def test_every_recipe_and_format(tiled_device, recipe, format, dtype, extras, options):
+    sizes = sized(tiled_device, cpu=(256, 256), gpu=(512, 1024))
+    tokens = 20 if options.kernel == "decode" else sized(tiled_device, cpu=20, gpu=200)
+    block = fp8_mlp(tiled_device, recipe, tokens, *sizes, format=format, dtype=dtype, extras=extras)
+    assert_fp8_right(block, options=options)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_the_result_is_near_that_of_the_dequantised_weights(tiled_device, recipe):
+@each_kernel
+def test_the_result_is_near_that_of_the_dequantised_weights(tiled_device, recipe, options):
     block = random_mlp(tiled_device, 24, 256, 384)
     block |= {name: tilepipe.quantize(block[name], recipe) for name in ("up", "gate", "down")}
-    result, unrounded = tilepipe.mlp(**block), Reference(block, rounds=False)
-    if recipe == "mxfp8":
+    result, unrounded = tilepipe.mlp(**block, options=options), Reference(block, rounds=False)
+    if recipe == "mxfp8" or options.kernel == "decode":
         unrounded.assert_matches(result)
         return
     unrounded.assert_matches(result, 2 * ROUNDING_ERROR)
@@ -67,51 +73,77 @@ def test_the_result_is_near_that_of_the_dequantised_weights(tiled_device, recipe
         Reference(block).assert_matches(unrounded.values.to(result.dtype))
 
 
+@pytest.mark.parametrize("tokens", [32, 33])
+def test_by_default_activations_are_rounded_only_beyond_32_tokens(tiled_device, tokens):
+    block = fp8_mlp(tiled_device, "fp8_block", tokens, 256, 256)
+    Reference(block, rounds=tokens > 32).assert_matches(call_guarded(block))
+
+
+@each_kernel
+@pytest.mark.parametrize("recipe", PRECISIONS)
+def test_the_clamp(tiled_device, recipe, options):
+    block = fp8_mlp(tiled_device, recipe, 17, 144, 200, extras=EXTRAS)
+    assert_fp8_right(block | CLAMP, options=options)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("recipe", ["fp8_row", "mxfp8"])
-def test_biases_and_a_residual(tiled_device, recipe, activation):
+@each_kernel
+def test_biases_and_a_residual(tiled_device, recipe, activation, options):
     block = fp8_mlp(tiled_device, recipe, 17, 144, 200, activation=activation, extras=EXTRAS)
-    assert_fp8_right(block)
+    assert_fp8_right(block, options=options)
 
 
 @pytest.mark.parametrize("hidden", [131, 256, 20000])
 @pytest.mark.parametrize("recipe", PRECISIONS)
-def test_a_norm(tiled_device, recipe, hidden):
+@each_kernel
+def test_a_norm(tiled_device, recipe, hidden, options):
     tokens, hidden = sized(tiled_device, cpu=(9, min(hidden, 700)), gpu=(140, hidden))
+    tokens = 9 if options.kernel == "decode" else tokens
     block = fp8_mlp(tiled_device, recipe, tokens, hidden, 128, extras=("gate", "residual"))
     block["x"] *= torch.logspace(-2, 2, tokens, device=tiled_device)[:, None]
-    assert_fp8_right(block | {"norm_weight": random_values(hidden, device=tiled_device)})
+    block |= {"norm_weight": random_values(hidden, device=tiled_device)}
+    assert_fp8_right(block, options=options)
 
 
 @pytest.mark.parametrize(
     "sizes", [(1, 1, 1), (7, 31, 33), (9, 129, 127), (65, 144, 257), (129, 200, 72)], ids=str
 )
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_partial_blocks(tiled_device, recipe, sizes):
-    assert_fp8_right(fp8_mlp(tiled_device, recipe, *sizes, outputs=sizes[1] + 3, extras=EXTRAS))
+@each_kernel
+def test_partial_blocks(tiled_device, recipe, sizes, options):
+    block = fp8_mlp(tiled_device, recipe, *sizes, outputs=sizes[1] + 3, extras=EXTRAS)
+    assert_fp8_right(block, options=options)
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 16, 33, 64, 65, 128, 200, 777, 1024, 4100])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_large_block(hopper, recipe, tokens):
-    assert_fp8_right(fp8_mlp(hopper, recipe, tokens, 2048, 5632, extras=("gate", "residual")))
+    block = fp8_mlp(hopper, recipe, tokens, 2048, 5632, extras=("gate", "residual"))
+    assert_fp8_right(block)
+    if tokens <= 64:
+        for kernel in ("hopper", "decode"):
+            assert_fp8_right(block, options=tilepipe.Options(kernel=kernel))
 
 
 @pytest.mark.parametrize("layers", [3, 8])
 @pytest.mark.parametrize("recipe", PRECISIONS)
-def test_a_long_chain(tiled_device, recipe, layers):
+@each_kernel
+def test_a_long_chain(tiled_device, recipe, layers, options):
     widths = [136, 256, 72, 300, 128, 144, 200, 64, 129][: layers + 1]
-    assert_fp8_right(fp8_chain(tiled_device, recipe, 30, widths, activation="identity"))
+    block = fp8_chain(tiled_device, recipe, 30, widths, activation="identity")
+    assert_fp8_right(block, options=options)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("recipe", PRECISIONS)
-def test_the_layout_changes_no_bit(tiled_device, recipe, layout):
+@each_kernel
+def test_the_layout_changes_no_bit(tiled_device, recipe, layout, options):
     block = fp8_mlp(tiled_device, recipe, 10, 160, 272)
     moved = {name: with_layout(block[name], layout, layout) for name in ("up", "gate", "down")}
     moved["x"] = placed(block["x"], layout)
-    result = call_guarded(block | moved, out=poisoned_output(block, layout))
-    assert_same_bits(result, assert_fp8_right(block))
+    result = call_guarded(block | moved, out=poisoned_output(block, layout), options=options)
+    assert_same_bits(result, assert_fp8_right(block, options=options))
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -124,9 +156,11 @@ def test_aligned_weights_are_read_where_they_lie(tiled_device, recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_gate_and_up_from_one_tensor(tiled_device, recipe):
+@each_kernel
+def test_a_gate_and_up_from_one_tensor(tiled_device, recipe, options):
     gate, up = random_quantized((512, 128), tiled_device, recipe).chunk(2)
-    assert_fp8_right(fp8_mlp(tiled_device, recipe, 9, 128, 256) | {"gate": gate, "up": up})
+    block = fp8_mlp(tiled_device, recipe, 9, 128, 256) | {"gate": gate, "up": up}
+    assert_fp8_right(block, options=options)
 
 
 @pytest.mark.parametrize(
@@ -144,21 +178,23 @@ def test_a_gate_and_up_from_one_tensor(tiled_device, recipe):
     ],
     ids=lambda recipes: "-".join(map(str, recipes)),
 )
-def test_each_weight_has_its_own_recipe(tiled_device, recipes):
+@each_kernel
+def test_each_weight_has_its_own_recipe(tiled_device, recipes, options):
     block = random_mlp(tiled_device, 40, 144, 268, extras=EXTRAS)
     for name, recipe in zip(("gate", "up", "down"), recipes, strict=True):
         if recipe:
             block = quantized(block, recipe, "e5m2" if name == "down" else "e4m3", [name])
-    assert_fp8_right(block)
-    assert_fp8_right(block, out=block["residual"])
+    assert_fp8_right(block, options=options)
+    assert_fp8_right(block, out=block["residual"], options=options)
 
 
-def test_a_chain_may_change_precision_often(tiled_device):
+@each_kernel
+def test_a_chain_may_change_precision_often(tiled_device, options):
     block = random_chain(tiled_device, 20, [128, 144, 72, 200, 136, 64], activation="relu")
     for layer, recipe in {0: "mxfp8", 2: "fp8_row", 3: "fp8_block"}.items():
         shape = block["weights"][layer].shape
         block["weights"][layer] = random_quantized(shape, tiled_device, recipe)
-    assert_fp8_right(block)
+    assert_fp8_right(block, options=options)
 
 
 @pytest.mark.parametrize(
@@ -200,9 +236,10 @@ def test_grouped_gemm_dequantises(backend):
 
 @pytest.mark.parametrize("empty", ["tokens", "hidden", "intermediate", "outputs"])
 @pytest.mark.parametrize("recipe", ["fp8_tensor", "mxfp8"])
-def test_an_empty_size(tiled_device, recipe, empty):
+@each_kernel
+def test_an_empty_size(tiled_device, recipe, empty, options):
     sizes = {"tokens": 5, "hidden": 32, "intermediate": 48, "outputs": 24} | {empty: 0}
-    assert_fp8_right(fp8_mlp(tiled_device, recipe, **sizes, extras=EXTRAS))
+    assert_fp8_right(fp8_mlp(tiled_device, recipe, **sizes, extras=EXTRAS), options=options)
 
 
 @pytest.mark.parametrize("pipelined", [True, False], ids=["pipelined", "unpipelined"])

@@ -164,7 +164,7 @@ def test_every_candidate_plan(tiled_device, recipe, tokens):
 @pytest.mark.parametrize("recipe", PRECISIONS)
 def test_a_lost_signal_gives_nan_and_a_report(tiled_device, recipe):
     block = fp8_moe(tiled_device, recipe, 4, experts=1, top_k=1)
-    options = tilepipe.Options(timeout_s=0.05)
+    options = tilepipe.Options(timeout_s=0.05, on_timeout="nan")
     # With more workers, the weighted sum's wait may be the first to run out.
     result = _testing.moe(**block, out=block["x"] * 0, dropped_ticket=0, workers=1, options=options)
     with pytest.raises(TimeoutError, match="of layer 0"):
@@ -189,4 +189,6 @@ def test_an_expert_past_2_to_the_31(hopper, recipe):
         "expert_weights": torch.ones(5, 1, device=hopper),
         "activation": "silu",
     }
-    Reference(block).assert_matches(tilepipe.moe(**block))
+    for kernel in ("hopper", "decode"):
+        result = tilepipe.moe(**block, options=tilepipe.Options(kernel=kernel))
+        Reference(block, rounds=kernel == "hopper").assert_matches(result)

@@ -64,7 +64,8 @@ def test_six_blocks_of_scales_on_four_devices_match_one_device(tiled_device, str
     block = build(problem, strategy, 4)
     widths = {size for step in block.steps(20) for layer in step.layers for size in layer[:2]}
     assert all(width % 128 == 0 for width in widths), widths
-    alone = tilepipe.mlp(**problem).double()
+    # The decode kernel would not round the activations, as the parallel block does.
+    alone = tilepipe.mlp(**problem, options=tilepipe.Options(kernel="hopper")).double()
     # With other groups of activations to a scale, they would be 4e-2 apart.
     limit = 0.025 if strategy == "micro_batch" else 0.01
     assert (assert_fp8_block_right(block, problem) - alone).norm() < limit * alone.norm()
@@ -177,7 +178,9 @@ def test_a_slow_device_changes_no_bit_and_nan_stays_in_its_row(tiled_device, str
 @each_precision
 def test_a_producer_that_never_runs_gives_nan_and_later_calls_work(tiled_device, recipe):
     problem = fp8_chain(tiled_device, recipe, 9, [256] * 4)
-    block = build(problem, "pipeline", 3, options=tilepipe.Options(timeout_s=0.25))
+    block = build(
+        problem, "pipeline", 3, options=tilepipe.Options(timeout_s=0.25, on_timeout="nan")
+    )
     assert_fp8_block_right(block, problem)
     result = call_block(block, problem, omitted_device=0)
     with pytest.raises(TimeoutError, match="missed its deadline"):

@@ -1,12 +1,13 @@
 """Quantised weights under every plan and scheduler, in graphs, and when a signal is lost."""
 
+import dataclasses
 import random
 
 import pytest
 import torch
 
 import tilepipe
-from backends import SCHEDULERS, sized
+from backends import SCHEDULERS, each_kernel, sized
 from blocks import (
     ACTIVATIONS,
     DTYPES,
@@ -196,19 +197,22 @@ def test_a_plan_that_the_precision_cannot_run_is_refused(tiled_device, recipe, p
 
 
 @pytest.mark.parametrize("recipe", PRECISIONS)
-def test_one_plan_gives_the_same_bits_however_it_is_run(tiled_device, recipe):
-    sizes = sized(tiled_device, cpu=(20, 256, 256), gpu=(300, 1024, 2048))
-    block = fp8_mlp(tiled_device, recipe, *sizes, extras=EXTRAS)
-    plan = _testing.route(**block).plan
-    first = assert_fp8_right(block)
+@each_kernel
+def test_one_plan_gives_the_same_bits_however_it_is_run(tiled_device, recipe, options):
+    tokens = 20 if options.kernel == "decode" else sized(tiled_device, cpu=20, gpu=300)
+    sizes = sized(tiled_device, cpu=(256, 256), gpu=(1024, 2048))
+    block = fp8_mlp(tiled_device, recipe, tokens, *sizes, extras=EXTRAS)
+    plan = _testing.route(**block, options=options).plan
+    first = assert_fp8_right(block, options=options)
     for scheduler in SCHEDULERS:
         for pipelined in (True, False):
-            options = tilepipe.Options(scheduler=scheduler, pipelined=pipelined)
-            assert_same_bits(call_guarded(block, plan=plan, options=options), first)
+            other = dataclasses.replace(options, scheduler=scheduler, pipelined=pipelined)
+            assert_same_bits(call_guarded(block, plan=plan, options=other), first)
     for stage in (0, 1):
-        assert_same_bits(call_guarded(block, delayed_stage=stage, delay_ns=200_000), first)
+        slowed = {"delayed_stage": stage, "delay_ns": 200_000}
+        assert_same_bits(call_guarded(block, options=options, **slowed), first)
     for _ in range(sized(tiled_device, cpu=1, gpu=100)):
-        assert_same_bits(tilepipe.mlp(**block), first)
+        assert_same_bits(tilepipe.mlp(**block, options=options), first)
 
 
 @pytest.mark.parametrize("recipe", PRECISIONS)
@@ -233,7 +237,11 @@ def test_a_lost_signal_gives_nan_and_a_report(tiled_device, recipe, ticket, awai
     """With FP8, each of the eight tokens is first quantised by a ticket of its own."""
     block = fp8_mlp(tiled_device, recipe, 8, 256, 384, extras=())
     plan = swapped_plan(8) if recipe == "mxfp8" else plan_of([128, 128])
-    lossy = {"dropped_ticket": ticket, "workers": 1, "options": tilepipe.Options(timeout_s=0.05)}
+    lossy = {
+        "dropped_ticket": ticket,
+        "workers": 1,
+        "options": tilepipe.Options(timeout_s=0.05, on_timeout="nan"),
+    }
     result = call_overridden(block, plan=plan, out=torch.zeros_like(block["x"]), **lossy)
     with pytest.raises(TimeoutError, match=awaited):
         tilepipe.check()
@@ -241,19 +249,20 @@ def test_a_lost_signal_gives_nan_and_a_report(tiled_device, recipe, ticket, awai
     assert_fp8_right(block, plan=plan)
 
 
-@pytest.mark.parametrize("tokens", [8, 300])
+@pytest.mark.parametrize(("tokens", "kernel"), [(8, "auto"), (8, "hopper"), (300, "auto")])
 @pytest.mark.parametrize("kind", ["mlp", "copied", "mixed", "dequantised", "moe"])
 @pytest.mark.parametrize("recipe", PRECISIONS)
-def test_replays_follow_the_input(hopper, recipe, kind, tokens):
+def test_replays_follow_the_input(hopper, recipe, kind, tokens, kernel):
     block = fp8_mlp(hopper, recipe, tokens, 131 if kind == "copied" else 1024, 2048)
     if kind == "mixed":
         block["down"] = block["down"].dequantize(torch.bfloat16)
     if kind == "moe":
         block = fp8_moe(hopper, recipe, tokens, 512, 256)
-    options = tilepipe.Options(kernel="cublaslt" if kind == "dequantised" else "auto")
+    options = tilepipe.Options(kernel="cublaslt" if kind == "dequantised" else kernel)
     graph, result = capture(lambda: run_public(block, options=options))
     for replay in range(20):
         block["x"].normal_(std=1 + replay % 3)
         graph.replay()
         assert_same_bits(result, run_public(block, options=options))
-    Reference(block, rounds=kind != "dequantised").assert_matches(result)
+    rounds = kind == "moe" or (kind != "dequantised" and (tokens > 32 or kernel == "hopper"))
+    Reference(block, rounds).assert_matches(result)

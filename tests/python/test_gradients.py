@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import tilepipe
-from blocks import ACTIVATIONS, DTYPES, EXTRAS, assert_same_bits, bits, random_mlp, random_values
+from blocks import (
+    ACTIVATIONS,
+    CLAMP,
+    DTYPES,
+    EXTRAS,
+    assert_same_bits,
+    bits,
+    random_mlp,
+    random_values,
+)
 from fp8_blocks import RECIPES, quantized
 from gradients import assert_gradients_right, reference_gradients, relative_error, trainable
 from guards import assert_guards_intact, placed
@@ -48,6 +57,43 @@ def test_each_activation(device, activation, extras, dtype):
 def test_odd_sizes_in_chunks(device, extras):
     block = random_mlp(device, 67, 43, 101, outputs=29, activation="relu", extras=extras)
     assert_gradients_right(trainable(block))
+
+
+def clamped_mlp(device, tokens, **keywords):
+    """Its first layer is exact in 16 bits, so no rounding moves a value across the limit."""
+    block = random_mlp(device, tokens, 64, 104, extras=EXTRAS, **keywords)
+    for name, step in {"x": 2, "up": 16, "gate": 16, "up_bias": 32, "gate_bias": 32}.items():
+        block[name].mul_(step).round_().div_(step)
+    return block
+
+
+@pytest.mark.usefixtures("_each_cut")
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("names", [*([name] for name in CLAMP), CLAMP], ids="+".join)
+def test_the_clamp(device, names, dtype):
+    clamp = {name: CLAMP[name] for name in names}
+    assert_gradients_right(trainable(clamped_mlp(device, 67, dtype=dtype) | clamp))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_clamp_with_each_activation(device, activation):
+    assert_gradients_right(trainable(clamped_mlp(device, 40, activation=activation) | CLAMP))
+
+
+@pytest.mark.parametrize("name", ["x", "up", "gate", "down"])
+def test_the_clamp_with_one_trainable_tensor(device, name):
+    assert_gradients_right(trainable(clamped_mlp(device, 40) | CLAMP, [name]))
+
+
+def test_the_clamp_under_compile(device):
+    block = map_tensors(torch.clone, clamped_mlp(device, 40)) | CLAMP
+    assert_gradients_right(trainable(block), compiled(tilepipe.mlp, device))
+
+
+@pytest.mark.parametrize("limit", [1e5, float("inf")])
+def test_a_limit_beyond_the_range_of_fp16(device, limit):
+    block = random_mlp(device, 40, dtype=torch.float16)
+    assert_gradients_right(trainable(block | {"limit": limit}))
 
 
 @pytest.mark.usefixtures("_each_cut")

@@ -51,8 +51,9 @@ def test_copied_operands_are_copied_on_each_replay(gpu_backend):
 
 @pytest.mark.parametrize("pipelined", [True, False], ids=["pipelined", "unpipelined"])
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-def test_every_scheduler_can_be_captured(hopper, scheduler, pipelined):
-    block = random_chain(hopper, 300, [512, 1024, 768, 512])
+@pytest.mark.parametrize("tokens", [12, 300])
+def test_every_scheduler_can_be_captured(hopper, tokens, scheduler, pipelined):
+    block = random_chain(hopper, tokens, [512, 1024, 768, 512])
     options = tilepipe.Options(scheduler=scheduler, pipelined=pipelined)
     assert_replays_follow_the_input(block, options, replays=5)
 
@@ -118,5 +119,5 @@ def test_parallel_branches_of_one_graph(gpu_backend):
 @pytest.mark.slow
 def test_the_first_call_of_a_process_can_be_captured(hopper, cuda_helpers):
     command = [cuda_helpers.client_program, "captured"]
-    for process in run_together([(command, {}), ([*command, "cublaslt"], {})]):
+    for process in run_together([([*command, *mode], {}) for mode in ([], ["few"], ["cublaslt"])]):
         assert_client_passed(process)

@@ -157,7 +157,7 @@ def test_the_epoch_may_wrap(tiled_device, limit):
 def test_a_lost_signal_is_reported_once_and_later_calls_work(tiled_device, scheduler, ticket):
     """Three token tiles by three column tiles come first. Both tickets are expert 0's."""
     block = moe_with_rows(tiled_device, [20, 100, 9])
-    options = tilepipe.Options(scheduler=scheduler, timeout_s=0.1)
+    options = tilepipe.Options(scheduler=scheduler, timeout_s=0.1, on_timeout="nan")
     result = moe_guarded(block, plan=NARROW, options=options, dropped_ticket=ticket)
     with pytest.raises(TimeoutError, match="missed its deadline waiting for tile"):
         tilepipe.check()

@@ -1,5 +1,6 @@
 """Rule 4: a call cannot hang."""
 
+import dataclasses
 import itertools
 import time
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import tilepipe
-from backends import SCHEDULERS, sized, sm_count
+from backends import OWN_KERNEL, SCHEDULERS, each_kernel, sized, sm_count
 from blocks import (
     EXTRAS,
     assert_close,
@@ -34,6 +35,7 @@ WORKERS = {
     "4xsms": lambda sms: 4 * sms,
 }
 SHORT_TIMEOUT_S = 0.2
+each_token_count = pytest.mark.parametrize("words", [[], ["few"]], ids=["many", "few"])
 
 
 @pytest.mark.parametrize("cluster_size", [1, 2])
@@ -48,17 +50,18 @@ def test_any_number_of_workers_finishes(tiled_device, workers, cluster_size):
 
 
 @pytest.mark.parametrize("max_sms", [1, 3, 100])
-def test_max_sms_is_obeyed(tiled_device, max_sms):
-    block = random_mlp(
-        tiled_device, *sized(tiled_device, cpu=(520, 128, 512), gpu=(2048, 512, 4096))
-    )
+@pytest.mark.parametrize("has_few_tokens", [False, True])
+def test_max_sms_is_obeyed(tiled_device, max_sms, has_few_tokens):
+    tokens, *widths = sized(tiled_device, cpu=(520, 128, 512), gpu=(2048, 512, 4096))
+    block = random_mlp(tiled_device, 9 if has_few_tokens else tokens, *widths)
     result, records = call_recorded(block, options=tilepipe.Options(max_sms=max_sms))
     assert_close(result, reference(block))
     assert 1 <= len(records["worker"].unique()) <= max_sms
 
 
-@pytest.mark.parametrize("scheduler", ["dynamic", "single_tile"])
-def test_a_partition_of_eight_sms_finishes(hopper, cuda_helpers, scheduler):
+@each_kernel
+@pytest.mark.parametrize("scheduler", ["auto", "dynamic", "single_tile"])
+def test_a_partition_of_eight_sms_finishes(hopper, cuda_helpers, scheduler, options):
     blocks = [random_mlp(hopper, tokens, 1024, 2048) for tokens in (9, 1000)]
     outs = [poisoned_output(block) for block in blocks]
     torch.cuda.synchronize()
@@ -66,15 +69,17 @@ def test_a_partition_of_eight_sms_finishes(hopper, cuda_helpers, scheduler):
     assert sms < 32
     with torch.cuda.stream(stream):
         for block, out in zip(blocks, outs, strict=True):
-            call(block, out=out, options=tilepipe.Options(scheduler=scheduler))
+            call(block, out=out, options=dataclasses.replace(options, scheduler=scheduler))
     stream.synchronize()
     for block, out in zip(blocks, outs, strict=True):
         assert_close(out, reference(block))
 
 
 @pytest.mark.parametrize("free_sms", [16, 66])
-@pytest.mark.parametrize("tokens", [9, 4096])
-def test_calls_finish_while_another_kernel_holds_most_sms(hopper, cuda_helpers, tokens, free_sms):
+@pytest.mark.parametrize(("tokens", "kernel"), [(9, "auto"), (9, OWN_KERNEL), (4096, "auto")])
+def test_calls_finish_while_another_kernel_holds_most_sms(
+    hopper, cuda_helpers, tokens, kernel, free_sms
+):
     *streams, blocker_stream = (torch.cuda.Stream() for _ in range(3))
     blocks = [random_mlp(hopper, tokens, 1024, 2048) for _ in streams]
     outs = [poisoned_output(block) for block in blocks]
@@ -82,7 +87,7 @@ def test_calls_finish_while_another_kernel_holds_most_sms(hopper, cuda_helpers, 
     def run_on_two_streams():
         for block, out, stream in zip(blocks, outs, streams, strict=True):
             with torch.cuda.stream(stream):
-                call(block, out=out)
+                call(block, out=out, options=tilepipe.Options(kernel=kernel))
         for stream in streams:
             stream.synchronize()
 
@@ -115,7 +120,7 @@ def assert_first_tile_lost(result, block):
 def test_a_lost_signal_is_reported_once_and_later_calls_work(tiled_device, scheduler, cluster_size):
     block = random_mlp(tiled_device, 300, extras=EXTRAS)
     plan = uniform_plan(cluster_size=cluster_size, tile_width=64)
-    options = tilepipe.Options(scheduler=scheduler, timeout_s=SHORT_TIMEOUT_S)
+    options = tilepipe.Options(scheduler=scheduler, timeout_s=SHORT_TIMEOUT_S, on_timeout="nan")
     result = call_guarded(block, plan=plan, options=options, dropped_ticket=0)
     assert_one_timeout(r"of layer 1 missed its deadline waiting for tile \([01], 0\) of layer 0")
     assert_first_tile_lost(result, block)
@@ -127,7 +132,7 @@ def test_a_lost_piece_of_a_sum_reaches_the_end_of_a_chain(tiled_device, pipeline
     """ReLU must not turn the NaN into zero on the way."""
     block = random_chain(tiled_device, 140, [128, 192, 128, 64], activation="relu")
     plan = uniform_plan(3, tile_width=64, splits=2)
-    options = tilepipe.Options(timeout_s=SHORT_TIMEOUT_S, pipelined=pipelined)
+    options = tilepipe.Options(timeout_s=SHORT_TIMEOUT_S, on_timeout="nan", pipelined=pipelined)
     result = call_guarded(block, plan=plan, options=options, dropped_ticket=0)
     assert_one_timeout("missed its deadline")
     assert_first_tile_lost(result, block)
@@ -136,7 +141,7 @@ def test_a_lost_piece_of_a_sum_reaches_the_end_of_a_chain(tiled_device, pipeline
 
 def test_a_call_gives_up_after_one_timeout_and_not_one_for_each_tile(tiled_device):
     block = random_mlp(tiled_device, 8, 64, 64, outputs=16 * 200)
-    options = tilepipe.Options(timeout_s=SHORT_TIMEOUT_S)
+    options = tilepipe.Options(timeout_s=SHORT_TIMEOUT_S, on_timeout="nan")
     start = time.monotonic()
     call_overridden(
         block, plan=uniform_plan(tile_width=16), options=options, workers=1, dropped_ticket=0
@@ -145,10 +150,15 @@ def test_a_call_gives_up_after_one_timeout_and_not_one_for_each_tile(tiled_devic
     assert SHORT_TIMEOUT_S <= time.monotonic() - start < 50 * SHORT_TIMEOUT_S
 
 
-def test_a_call_queued_behind_a_failed_one_is_right(tiled_device):
-    block = random_mlp(tiled_device, 140)
+@pytest.mark.parametrize("tokens", [9, 140])
+def test_a_call_queued_behind_a_failed_one_is_right(tiled_device, tokens):
+    block = random_mlp(tiled_device, tokens)
     later = with_new_x(block)
-    call_overridden(block, options=tilepipe.Options(timeout_s=SHORT_TIMEOUT_S), dropped_ticket=0)
+    call_overridden(
+        block,
+        options=tilepipe.Options(timeout_s=SHORT_TIMEOUT_S, on_timeout="nan"),
+        dropped_ticket=0,
+    )
     result = call(later)
     assert_one_timeout("missed its deadline")
     assert_close(result, reference(later))
@@ -157,7 +167,10 @@ def test_a_call_queued_behind_a_failed_one_is_right(tiled_device):
 def test_each_replay_of_a_failing_graph_is_reported(hopper):
     block = random_mlp(hopper, 140)
     later = with_new_x(block)
-    faulty = {"options": tilepipe.Options(timeout_s=SHORT_TIMEOUT_S), "dropped_ticket": 0}
+    faulty = {
+        "options": tilepipe.Options(timeout_s=SHORT_TIMEOUT_S, on_timeout="nan"),
+        "dropped_ticket": 0,
+    }
     plan = uniform_plan(tile_width=64)
     graph, results = capture(lambda: (call_overridden(block, plan=plan, **faulty), call(later)))
     for _ in range(2):
@@ -169,11 +182,12 @@ def test_each_replay_of_a_failing_graph_is_reported(hopper):
 
 
 @pytest.mark.slow
-def test_any_loading_mode_and_number_of_hardware_queues(hopper, cuda_helpers):
+@each_token_count
+def test_any_loading_mode_and_number_of_hardware_queues(hopper, cuda_helpers, words):
     names = ("CUDA_MODULE_LOADING", "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_LAUNCH_BLOCKING")
     mixes = itertools.product(("LAZY", "EAGER"), ("1", "8", "32"), ("0", "1"))
     settings = [dict(zip(names, mix, strict=True)) for mix in mixes]
-    command = [cuda_helpers.client_program, "crowded"]
+    command = [cuda_helpers.client_program, "crowded", *words]
     processes = run_together([(command, setting) for setting in settings])
     for process, setting in zip(processes, settings, strict=True):
         assert_client_passed(process, setting)
@@ -189,8 +203,9 @@ TOOL_REFUSALS = ("Device not supported", "ERR_NVGPUCTRPERM", "Failed to initiali
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", TOOLS)
-def test_under_tools_that_serialise_and_replay_kernels(hopper, cuda_helpers, tool):
-    command = [find_cuda_tool(tool), *TOOLS[tool], cuda_helpers.client_program]
+@each_token_count
+def test_under_tools_that_serialise_and_replay_kernels(hopper, cuda_helpers, tool, words):
+    command = [find_cuda_tool(tool), *TOOLS[tool], cuda_helpers.client_program, *words]
     for mode in ([], ["unpipelined"]):  # Only one profiler can have the counters at a time.
         (process,) = run_together([([*command, *mode], {})], timeout_s=50)
         if any(refusal in process.stdout for refusal in TOOL_REFUSALS):

@@ -1,10 +1,12 @@
 """RMSNorm as the block's first stage."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import tilepipe
-from backends import SCHEDULERS, sized
+from backends import SCHEDULERS, each_kernel, sized
 from blocks import (
     DTYPES,
     EXTRAS,
@@ -98,15 +100,16 @@ def test_candidate_plans_with_one_worker_too(tiled_device, tokens):
         assert_right(block, plan=plan, workers=1)
 
 
-def test_a_lost_signal_is_reported_and_the_next_call_works(tiled_device):
+@each_kernel
+def test_a_lost_signal_is_reported_and_the_next_call_works(tiled_device, options):
     block = normed_mlp(tiled_device, 3)
-    options = tilepipe.Options(timeout_s=0.05)
+    impatient = dataclasses.replace(options, timeout_s=0.05, on_timeout="nan")
     # With more workers, a tile of the second layer may be the first to give up.
-    result = call_guarded(block, options=options, dropped_ticket=0, workers=1)
+    result = call_guarded(block, options=impatient, dropped_ticket=0, workers=1)
     with pytest.raises(TimeoutError, match="waiting for the norm"):
         tilepipe.check()
     assert result.isnan().all()
-    assert_right(block)
+    assert_right(block, options=options)
 
 
 def test_a_graph_follows_new_input(gpu_backend):

@@ -106,7 +106,7 @@ def test_compiled_groups(device):
 @pytest.mark.parametrize("made_inside", [False, True])
 def test_options_reach_the_call(monkeypatch, made_inside):
     fields = {"scheduler": "static", "kernel": "hopper", "pipelined": False}
-    fields |= {"max_sms": 3 + made_inside, "timeout_s": 7.5}
+    fields |= {"max_sms": 3 + made_inside, "timeout_s": 7.5, "on_timeout": "nan"}
     assert list(fields) == [field.name for field in dataclasses.fields(tilepipe.Options)]
     given, block = tilepipe.Options(**fields), random_mlp("cpu", 6)
 
@@ -114,13 +114,13 @@ def test_options_reach_the_call(monkeypatch, made_inside):
         options = tilepipe.Options(**fields) if made_inside else given
         return tilepipe.mlp(**block, options=options), options
 
-    made, used, make_options, lower_mlp = {}, [], _core.make_options, _core.lower_mlp
+    made, used, make_options, call = {}, [], _core.make_options, _core.Call
     monkeypatch.setattr(
         _core,
         "make_options",
         lambda **got: made.setdefault(make_options(**got), got) and [*made][-1],
     )
-    monkeypatch.setattr(_core, "lower_mlp", lambda *got: used.append(got[-1]) or lower_mlp(*got))
+    monkeypatch.setattr(_core, "Call", lambda *got: used.append(got[-1]) or call(*got))
     result, options = compiled(function, "cpu")()
     assert [made[each] for each in used] == [fields]
     assert_same_bits(result, tilepipe.mlp(**block, options=options))

@@ -53,6 +53,16 @@ def test_leading_dimensions_are_kept(block, problem):
     assert not out[:, ::3].any()
 
 
+@pytest.mark.parametrize("strategy", ["tensor", "micro_batch"])
+@pytest.mark.parametrize("kernel", ["auto", "decode", "hopper", "cublaslt"])
+def test_a_block_on_the_cpu_takes_any_kernel_with_few_tokens(strategy, kernel):
+    problem = random_mlp("cpu", 8, 256, 2048)
+    setup = TWO_THREADS | {"strategy": strategy, "max_tokens": 8}
+    options = tilepipe.Options(kernel=kernel)
+    block = tilepipe.ParallelMlp(**weight_arguments(problem), **setup, options=options)
+    assert_matches(block(problem["x"]), problem)
+
+
 def test_each_result_is_a_fresh_tensor(block, problem):
     first = block(problem["x"], problem["residual"])
     block(-problem["x"])

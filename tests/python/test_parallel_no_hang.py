@@ -29,7 +29,7 @@ from processes import run_with_descendants
 from tilepipe import _testing
 
 each_fused_strategy = pytest.mark.parametrize("strategy", FUSED_STRATEGIES)
-IMPATIENT = tilepipe.Options(timeout_s=0.25)
+IMPATIENT = tilepipe.Options(timeout_s=0.25, on_timeout="nan")
 
 
 def assert_right_or_reported(result, problem):
@@ -105,26 +105,25 @@ def test_forced_plans(tiled_device, strategy, cluster_size):
 
 def recorded_steps(block, tokens, cluster_size):
     """Overrides for each fused step, with room for a record of each of its tasks."""
-    overrides = {}
+    overrides, records = {}, {}
     for index, step in enumerate(block.steps(tokens)):
         if step.kind != "fused":
             continue
         columns = sum(ceil_div(2 * outputs, 128) + 1 for _, outputs, _ in step.layers)
         shape = ((ceil_div(tokens, TILE_ROWS) + 1) * columns, len(RECORD_FIELDS))
-        overrides[index] = _testing.Overrides(
-            plan=uniform_plan(len(step.layers), cluster_size, tile_width=128),
-            records=torch.zeros(shape, dtype=torch.int64, device=block.device),
-        )
-    return overrides
+        plan = uniform_plan(len(step.layers), cluster_size, tile_width=128)
+        records[index] = torch.zeros(shape, dtype=torch.int64, device=block.device)
+        overrides[index] = _testing.Overrides(plan=plan, records=records[index])
+    return overrides, records
 
 
-def take_sms_of_each_device(block, tokens, overrides):
+def take_sms_of_each_device(block, tokens, records):
     sms, steps = {}, block.steps(tokens)
-    for index, each in overrides.items():
-        fields = dict(zip(RECORD_FIELDS, each.records.cpu().T, strict=True))
+    for index, each in records.items():
+        fields = dict(zip(RECORD_FIELDS, each.cpu().T, strict=True))
         used = fields["worker"][fields["stored_ns"] != 0].tolist()
         sms.setdefault(steps[index].device, set()).update(used)
-        each.records.zero_()
+        each.zero_()
     return sms
 
 
@@ -137,13 +136,13 @@ def test_partitions_are_disjoint_in_calls_and_in_graphs(hopper, count, cluster_s
 
     problem = random_mlp(hopper, 2048, 1024, 2048)
     block = build(problem, "pipeline", count, max_tokens=2048)
-    overrides = recorded_steps(block, 2048, cluster_size)
+    overrides, records = recorded_steps(block, 2048, cluster_size)
     assert_block_right(block, problem, steps=overrides)
-    eager = take_sms_of_each_device(block, 2048, overrides)
+    eager = take_sms_of_each_device(block, 2048, records)
     graph, result = capture(lambda: call_block(block, problem, steps=overrides))
     graph.replay()
     assert_matches(result, problem)
-    replayed = take_sms_of_each_device(block, 2048, overrides)
+    replayed = take_sms_of_each_device(block, 2048, records)
 
     used = [eager[device] | replayed[device] for device in range(count)]
     assert all(size / 2 < len(sms) <= size for sms in used), f"{size} SMs each, but ran on {used}"

@@ -83,6 +83,7 @@ def test_an_activation_is_the_same_function_or_is_refused(name):
     block = make_block("llama", "LlamaMLP", hidden_act=name)
     report = tilepipe.patch(block)
     is_known = name.startswith("gelu") or name in ("linear", "relu", "relu2", "silu", "swish")
+    is_known = is_known or name == "quick_gelu"
     if not is_known or name == "gelu_10":
         assert type(block.act_fn).__name__ in report.skipped[""]
         return
@@ -205,14 +206,31 @@ def test_generate_and_a_switch_of_implementation_keep_the_patch(tiled_device):
         twin(random_text(twin))
 
 
-def test_training_gets_the_gradients(model):
+@pytest.mark.parametrize("model_type", ["llama", "olmoe", "gpt_oss"])
+def test_training_gets_the_gradients(tiled_device, model_type):
+    # With every expert chosen, no near tie in a router can fall the other way.
+    model = make_model(model_type, tiled_device, num_experts_per_tok=4)
     reference, text = copy.deepcopy(model), random_text(model)
     tilepipe.patch(model)
-    with expect_calls(LAYERS if model.config.model_type == "llama" else 0):
+    with expect_calls(LAYERS):
         for each in (model, reference):
             each.train()(text, labels=text).loss.backward()
     for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
         assert difference(found.grad, expected.grad) < 5e-2
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "gpt2", "starcoder2", "qwen2_moe", "gpt_oss"])
+def test_learning_sees_the_logits_that_sampling_saw(tiled_device, model_type):
+    model = make_model(model_type, tiled_device)
+    text, count = random_text(model), len(tilepipe.patch(model).patched)
+    for each in model.modules():
+        if isinstance(each, nn.Dropout):
+            each.p = 0  # As trainers do.
+    with expect_calls(2 * count):
+        with torch.inference_mode():
+            sampled = model(text).logits
+        assert torch.equal(model.train()(text).logits, sampled)
+    assert count >= LAYERS
 
 
 @pytest.mark.parametrize("model_type", ["llama", "phi3", "gpt2", "qwen2_moe", "gpt_oss"])
@@ -258,15 +276,15 @@ def test_the_report_reads_well():
     blocks[1:].float()
     assert str(tilepipe.patch(blocks)) == (
         "blocks patched: 1, skipped: 3\n"
-        "  1 and 2 more: its weights are torch.float32, and tilepipe takes BF16, FP16 or FP8"
+        "  1 and 2 more: it runs in torch.float32, and tilepipe takes BF16, FP16 or FP8; "
+        "use dtype=torch.bfloat16"
     )
-    assert "\n  the model itself: its weights are" in str(tilepipe.patch(blocks[1]))
+    assert "\n  the model itself: it runs in" in str(tilepipe.patch(blocks[1]))
 
 
 def test_the_report_says_when_there_is_no_block():
-    assert str(tilepipe.patch(make_model("opt", ffn_dim=64))) == (
-        "blocks patched: 0, skipped: 0\n  found no MLP block or experts in a module of their own"
-    )
+    report = tilepipe.patch(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))
+    assert str(report) == "blocks patched: 0, skipped: 0\n  found no MLP block or experts"
 
 
 @pytest.mark.parametrize("operation", [tilepipe.patch, tilepipe.unpatch])

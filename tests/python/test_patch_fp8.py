@@ -64,17 +64,21 @@ def assert_agree(block, reference):
         assert difference(block(x, *routing), reference(x.float(), *routing)) < LIMIT
 
 
-@pytest.mark.parametrize("model_type", ["llama", "phi3", "olmoe"])
-@pytest.mark.parametrize(
+each_kind_of_scale = pytest.mark.parametrize(
     "quantization",
     [
         {},
         {"scale_fmt": "ue8m0"},
         {"weight_block_size": None},
         {"weight_block_size": (1, 32), "scale_fmt": "ue8m0"},
+        {"weight_block_size": None, "activation_scheme": "static"},
     ],
-    ids=["block", "block-ue8m0", "tensor", "mxfp8"],
+    ids=["block", "block-ue8m0", "tensor", "mxfp8", "static"],
 )
+
+
+@pytest.mark.parametrize("model_type", ["llama", "phi3", "olmoe"])
+@each_kind_of_scale
 def test_each_kind_of_scale(tiled_device, model_type, quantization):
     block, reference = make_blocks(model_type, tiled_device, **quantization)
     report = tilepipe.patch(block)
@@ -101,7 +105,6 @@ def test_new_scales_are_used_and_the_block_compiles(tiled_device, model_type):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"activation_scheme": "static"}, "static"),
         ({"weight_block_size": (64, 64)}, "(64, 64)"),
         ({"intermediate": 64}, "spans the gate and the up projection"),
     ],
@@ -111,19 +114,16 @@ def test_scales_that_mean_something_else(model_type, settings, reason):
     assert reason in tilepipe.patch(block).skipped[""]
 
 
-def test_a_gradient_passes_through_a_dense_block(tiled_device):
-    block, reference = make_blocks("llama", tiled_device)
+@pytest.mark.parametrize("model_type", ["llama", "phi3", "olmoe"])
+@each_kind_of_scale
+def test_a_gradient_passes_through_and_changes_no_bit(tiled_device, model_type, quantization):
+    block, reference = make_blocks(model_type, tiled_device, **quantization)
     tilepipe.patch(block)
-    x = random_inputs(block, width=WIDTH)[0].requires_grad_()
-    with torch.enable_grad(), expect_calls(1):
-        (found,) = torch.autograd.grad(block(x).sum(), x)
-        (expected,) = torch.autograd.grad(reference(x.float()).sum(), x)
-    assert difference(found, expected) < LIMIT
-
-
-def test_training_through_experts_is_left_to_transformers():
-    block, _ = make_blocks("olmoe")
-    assert tilepipe.patch(block).patched == [""]
     x, *routing = random_inputs(block, width=WIDTH)
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match="FP8 kernels were called"):
-        block(x.requires_grad_(), *routing)
+    leaves = [each.requires_grad_() for each in (x, *routing[1:])]
+    with torch.enable_grad(), expect_calls(1):
+        result = block(x, *routing)
+        found = torch.autograd.grad(result.sum(), leaves)
+        expected = torch.autograd.grad(reference(x.float(), *routing).sum(), leaves)
+    assert torch.equal(result, block(x, *routing))
+    assert max(map(difference, found, expected)) < LIMIT

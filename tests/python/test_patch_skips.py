@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import tilepipe
+from tilepipe import _patch_experts
 from tiny_models import (
     HIDDEN,
     INTERMEDIATE,
@@ -114,9 +115,8 @@ def test_a_change_before_or_after_patching(kind, reason, change):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (("falcon_h1", "FalconH1MLP"), "gate_multiplier"),
+        (("falcon_h1", "FalconH1MLP"), "computes neither"),
         (("bitnet", "BitNetMLP"), "BitNetRMSNorm"),
-        (("deepseek_v4", "DeepseekV4MLP"), "limit"),
         (("llama4_text", "Llama4TextExperts"), "registry"),
     ],
 )
@@ -126,15 +126,21 @@ def test_look_alikes(arguments, reason):
 
 def test_gemma_3n():
     block = make_block("gemma3n_text", "Gemma3nTextMLP", intermediate_size=[INTERMEDIATE] * LAYERS)
-    assert "activation_sparsity" in tilepipe.patch(block).skipped[""]
+    assert "does not compute" in tilepipe.patch(block).skipped[""]
 
 
-def test_an_in_place_activation():
+def test_an_in_place_activation_whose_input_is_read_again():
+    def forward(self, x):
+        hidden = self.up_proj(x)
+        return self.down_proj(self.act_fn(hidden) * hidden)
+
     block = make_block("llama", "LlamaMLP")
-    block.act_fn = nn.SiLU(inplace=True)
-    assert "act_fn works in place" in tilepipe.patch(block).skipped[""]
-    block.act_fn.inplace = False
+    block.__class__ = type("LlamaMLP", (type(block),), {"forward": forward})
+    twin = copy.deepcopy(block)
     assert tilepipe.patch(block).patched == [""]
+    block.act_fn = twin.act_fn = nn.SiLU(inplace=True)
+    assert_same_as(block, twin)
+    assert tilepipe.patch(block).patched == []
 
 
 SEEN = []
@@ -151,9 +157,46 @@ def with_side_effect(self, x):
     return self.down_proj(self.act_fn(self.up_proj(x)))
 
 
-def up_first(self, x):
-    up, gate = self.up_proj(x).chunk(2, dim=-1)
-    return self.down_proj(self.act_fn(gate) * up)
+def with_new_global(self, x):
+    global SEEN
+    SEEN = x
+    return self.down_proj(self.act_fn(self.up_proj(x)))
+
+
+def with_handler(self, x):
+    try:
+        return x.abs()
+    except Exception:
+        return self.down_proj(self.act_fn(self.up_proj(x)))
+
+
+def with_forward(forward):
+    block = make_block("llama", "LlamaMLP")
+    block.__class__ = type("LlamaMLP", (type(block),), {"forward": forward})
+    return block
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x: s.down_proj(s.act_fn(s.gate_proj(x)) * s.up_proj(x)) * 1.5,
+        lambda s, x: s.down_proj(s.act_fn(s.gate_proj(x)) * (s.up_proj(x) + 1)),
+        lambda s, x: s.down_proj(s.act_fn(s.up_proj(x * 2))) + x,
+    ],
+)
+def test_a_variation_that_tilepipe_computes(forward):
+    block = with_forward(forward)
+    assert tilepipe.patch(block).patched == [""]
+    assert_runs_right(block)
+
+
+def test_an_optional_argument_counts_once_it_is_given():
+    block = with_forward(lambda s, x, scale=1: s.down_proj(s.act_fn(s.up_proj(x))) * scale)
+    twin, (x,) = copy.deepcopy(block), random_inputs(block)
+    tilepipe.patch(block)
+    assert_runs_right(block)
+    assert torch.equal(block(x, 3), twin(x, 3))
+    assert torch.equal(block(x, scale=3), twin(x, 3))
 
 
 @pytest.mark.parametrize(
@@ -161,23 +204,25 @@ def up_first(self, x):
     [
         in_place,
         with_side_effect,
-        up_first,
-        lambda s, x: s.down_proj(s.act_fn(s.gate_proj(x)) * s.up_proj(x)) * 1.0001,
-        lambda s, x: s.down_proj(s.act_fn(s.gate_proj(x)) * (s.up_proj(x) + 1)),
+        with_new_global,
+        with_handler,
         lambda s, x: s.down_proj(s.act_fn(s.gate_proj(x) * s.up_proj(x))),
         lambda s, x: s.down_proj(s.act_fn(s.up_proj(x).clamp(max=1e4))),
-        lambda s, x: s.down_proj(s.act_fn(s.up_proj(x))) + x,
+        lambda s, x: s.down_proj(s.act_fn(s.up_proj(x))) + s.up_proj(x),
+        lambda s, x: s.down_proj(s.act_fn(s.gate_proj(x)) * s.up_proj(x * 2)),
         lambda s, x: s.down_proj(s.act_fn(s.up_proj(x))) if x.shape[0] < 1e6 else x,
+        lambda s, x: s.down_proj(s.act_fn(s.up_proj(x))) if len(x) else x,
+        lambda s, x: x if x.dtype is torch.float16 else s.down_proj(s.act_fn(s.up_proj(x))),
         lambda s, x: x if torch.is_grad_enabled() else s.down_proj(s.act_fn(s.up_proj(x))),
+        lambda s, x: x if SEEN is None else s.down_proj(s.act_fn(s.up_proj(x))),
         lambda s, x: SEEN.append(x) or s.down_proj(s.act_fn(s.up_proj(x))),
         lambda s, x: (s.down_proj(s.act_fn(s.up_proj(x))), None),
-        lambda s, x, scale=1: s.down_proj(s.act_fn(s.up_proj(x))),
     ],
 )
 def test_a_forward_that_a_probe_could_take_for_the_same(forward):
-    block = make_block("llama", "LlamaMLP")
-    block.__class__ = type("LlamaMLP", (type(block),), {"forward": forward})
-    assert list(tilepipe.patch(block).skipped) == [""]
+    (reason,) = tilepipe.patch(with_forward(forward)).skipped.values()
+    assert "; " in reason  # A cause, then a remedy.
+    assert "not defined" not in reason
     assert not SEEN
 
 
@@ -208,13 +253,16 @@ def test_a_gate_that_clamps_after_its_activation():
 
 def test_a_new_limit_and_an_unknown_flag():
     block = make_block("gpt_oss", "GptOssExperts")
+    block.has_post_expert_norm = False
     twin = copy.deepcopy(block)
     tilepipe.patch(block)
     block.limit = twin.limit = 0.5
     assert_same_as(block, twin)
     tilepipe.patch(block)
     assert_runs_right(block)
-    block.has_post_expert_norm = True
+    for each in (block, twin):
+        each.has_post_expert_norm = True
+    assert_same_as(block, twin)
     assert "has_post_expert_norm" in tilepipe.patch(block).skipped[""]
 
 
@@ -288,10 +336,19 @@ def test_function_transforms():
     assert torch.equal(*(torch.func.jvp(each, (x,), (x,))[1] for each in (block, twin)))
 
 
-def test_a_layout_that_the_gpu_would_copy(hopper):
-    block = make_block("gpt_oss", "GptOssExperts")
-    tilepipe.patch(block)
-    twin = copy.deepcopy(block.to(hopper))
-    tilepipe.unpatch(twin)
+def test_a_layout_that_the_gpu_would_copy(tiled_device, monkeypatch):
+    block = make_block("gpt_oss", "GptOssExperts", device=tiled_device)
+    weight, values = block.gate_up_proj, block.gate_up_proj.clone()
+    if tiled_device == "cpu":
+        monkeypatch.setattr(_patch_experts, "_is_copied", lambda each: each.stride(-1) != 1)
+    twin = copy.deepcopy(block)
+    assert tilepipe.patch(block).patched == [""]
+    assert weight.mT.is_contiguous()
+    assert torch.equal(weight, values)
+    assert_runs_right(block)
+    tilepipe.unpatch(block)
+    assert weight.is_contiguous()
+    report = tilepipe.patch(block)
+    weight.data = values
     assert_same_as(block, twin)
-    assert "contiguous" in tilepipe.patch(block).skipped[""]
+    assert "each call would copy" in str(report)

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import tilepipe
-from tilepipe import _lowering, _operations, _parallel, _recipes
+from tilepipe import _core, _operations, _parallel, _recipes
 
 STORED = Path(__file__).with_name("stored")
 PROTOCOLS = ("__call__", "__getitem__", "__len__")
@@ -80,11 +80,9 @@ def test_nothing_else_looks_public():
     assert [each.name for each in modules if not each.name.startswith("_")] == []
 
 
-@pytest.mark.parametrize("name", ["mlp", "chain", "moe"])
-def test_tuning_takes_the_arguments_of_its_call(name):
-    assert signature_of(getattr(_lowering, f"lower_{name}")) == signature_of(
-        getattr(tilepipe, name)
-    )
+def test_the_literal_types_name_what_the_library_has():
+    assert typing.get_args(_operations.Activation) == _core.activations
+    assert typing.get_args(_recipes.Recipe) == tuple(_core.recipes)
 
 
 def test_values_are_pickled_under_their_public_names():

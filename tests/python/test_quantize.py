@@ -176,14 +176,14 @@ def test_any_strides_and_no_stray_access(device, recipe, layout):
         if recipe == "mxfp8":
             expected.append(tilepipe.quantize(weight.mT.contiguous(), recipe))
         outs = [(InPoison(each.data, layout), InPoison(each.scales, layout)) for each in expected]
-        views = [(data.view, scales.view) for data, scales in outs]
-        _core.quantize(source.view, recipe, "e4m3", views[0], views[1] if views[1:] else None)
+        views = [QuantizedTensor._unchecked(data.view, each.view, recipe) for data, each in outs]
+        _core.quantize(source.view, *views)
         for (data, scales), each in zip(outs, expected, strict=True):
             scales.assert_holds(each.scales, f"the scales of {each} from {dtype}")
             data.assert_holds(each.data, f"the data of {each} from {dtype}")
 
         wide = InPoison(weight, layout)
-        _core.dequantize(views[0], recipe, "e4m3", wide.view)
+        _core.dequantize(views[0], wide.view)
         wide.assert_holds(expected[0].dequantize().to(dtype), f"{recipe} as {dtype}")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib
+import itertools
 from unittest import mock
 
 import torch
@@ -37,14 +38,17 @@ def randomize(module, device, dtype=torch.bfloat16):
             torch.nn.init.normal_(parameter, std=0.12)
         else:
             torch.nn.init.uniform_(parameter, 0.2, 1.0)
-    for each in module.modules():
-        if device == "cuda" and not getattr(each, "is_concatenated", True):
-            each.gate_up_proj.data = each.gate_up_proj.mT.contiguous().mT  # As the manual says.
     return module.to(device, dtype).eval()
 
 
 def make_model(model_type, device="cpu", **settings):
-    config = transformers.AutoConfig.for_model(model_type, **(SIZES | settings))
+    """A setting of None takes away one of `SIZES`."""
+    kept = {
+        name: value
+        for name, value in (SIZES | settings).items()
+        if settings.get(name, 0) is not None
+    }
+    config = transformers.AutoConfig.for_model(model_type, **kept)
     return randomize(transformers.AutoModelForCausalLM.from_config(config), device)
 
 
@@ -65,7 +69,7 @@ def random_text(model, length=9):
 
 def random_inputs(block, tokens=9, scale=1.0, width=HIDDEN):
     """What a dense block or a layer's experts take."""
-    device = next(block.parameters()).device
+    device = next(itertools.chain(block.parameters(), block.buffers())).device
     x = (scale * torch.randn(tokens, width, device=device)).bfloat16()
     if not hasattr(block, "has_gate"):
         return (x,)

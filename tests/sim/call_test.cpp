@@ -55,7 +55,9 @@ TEST(Simulator, AgreesWithTheCostModelOnOneGpu) {
   const Machine machine = h100_node();
   for (const std::int64_t tokens : {1, 100, 777, 4096}) {
     const ChainShape shape = mlp_shape(tokens, 4096, 14336, Activation::kSilu, /*gated=*/true);
-    const double modelled_us = predict_us(machine, shape, choose_plan(shape, machine, true), 0, 2);
+    const double modelled_us =
+        predict_us(kHopperSpec, machine, {shape},
+                   choose_plan(shape, {kHopperSpec, machine, machine.sms}), 0, 2);
     EXPECT_NEAR(Comparison({{machine}, shape}).one_gpu_us() / modelled_us, 1, 0.06) << tokens;
   }
 }
@@ -90,7 +92,7 @@ TEST(Simulator, AnFp8PipelineSendsHalfTheBytes) {
   Machine machine = h100_node();
   machine.links->store_gb_per_s = 1;
   Scenario scenario = on_two_gpus(2048, machine);
-  scenario.shape = with_precision(scenario.shape, Precision::kFp8);
+  scenario.shape = with_main_loop(scenario.shape, MainLoop::kFp8);
   const double link_us = transfer_us(2048 * 8192, 1);
   const Prediction slow = Comparison(scenario).predict(Strategy::kPipeline);
   EXPECT_GT(slow.times.device_end_us[0], link_us);
@@ -100,10 +102,10 @@ TEST(Simulator, AnFp8PipelineSendsHalfTheBytes) {
 
 TEST(Simulator, EveryQuantisedPlanEnds) {
   std::mt19937 random(7);
-  for (const Precision precision : {Precision::kFp8, Precision::kMxfp8}) {
+  for (const MainLoop main_loop : {MainLoop::kFp8, MainLoop::kMxfp8}) {
     for (const int count : {2, 4, 8}) {
       Comparison comparison(
-          {{h100_node(), {count}}, with_precision(random_chain(random), precision)});
+          {{h100_node(), {count}}, with_main_loop(random_chain(random), main_loop)});
       for (const Strategy strategy : kStrategies)
         EXPECT_GT(comparison.predict(strategy).times.latency_us, 0);
     }

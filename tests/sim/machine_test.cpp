@@ -27,7 +27,8 @@ std::vector<json::json_pointer> figures_of(const json& file) {
 }
 
 std::string dotted(const json::json_pointer& path) {
-  return (path.parent_pointer().empty() ? "" : "links.") + path.back();
+  const json::json_pointer section = path.parent_pointer();
+  return (section.empty() ? "" : section.back() + ".") + path.back();
 }
 
 std::string refusal_of(const json& file) {
@@ -52,14 +53,41 @@ TEST(MachineFiles, EveryFigureOfANodeHasASource) {
 
 TEST(MachineFiles, ANodeHasTheFiguresThatThePlannerUsesForItsGpu) {
   for (const std::string card : {"h100", "h200"}) {
-    const json alone = machine_file(card);
-    const json node = machine_file(card + "-nvswitch");
-    for (const auto& path : figures_of(alone)) EXPECT_EQ(alone[path], node[path]) << card << path;
+    const Machine alone = find_shipped_machine(card).value();
+    Machine node = find_shipped_machine(card + "-nvswitch").value();
+    node.name = alone.name;
+    node.links.reset();
+    EXPECT_TRUE(node == alone) << card;
   }
 }
 
 TEST(MachineFiles, LinksAreOptional) {
   EXPECT_FALSE(parse_machine(machine_file("h100").dump()).links.has_value());
+}
+
+TEST(MachineFiles, AFitThatIsLeftOutIsThatOfTheH100) {
+  json file = machine_file("h200");
+  file["fp8"] = {{"width_us", 0}};
+  Machine expected = find_shipped_machine("h100").value();
+  expected.name = "H200";
+  expected.dram_gb_per_s = file["dram_gb_per_s"];
+  expected.main_loops[static_cast<int>(MainLoop::kFp8)].width_us = 0;
+  EXPECT_TRUE(parse_machine(file.dump()) == expected);
+}
+
+TEST(MachineFiles, EveryFigureIsCheckedAndWrittenBack) {
+  const json h100 = machine_file("h100");
+  for (const auto& path : figures_of(h100)) {
+    json file = h100;
+    file[path] = 7;
+    const json again = json::parse(machine_text(parse_machine(file.dump()), {}, "a guess"));
+    EXPECT_EQ(again[path], 7) << path;
+    EXPECT_EQ(again["sources"][dotted(path)], "a guess") << path;
+    for (const json& wrong : {json(-1), json(1e300), json("fast"), json(), json::array({1})}) {
+      file[path] = wrong;
+      EXPECT_THAT(refusal_of(file), HasSubstr("'s " + dotted(path) + " is "));
+    }
+  }
 }
 
 TEST(MachineFiles, AWrongOrMissingFieldIsNamed) {

@@ -105,26 +105,45 @@ TILEPIPE_HOST_DEVICE WaitResult give_up(const Deadline& deadline) {
   return before == deadline.epoch ? WaitResult::kAbandoned : WaitResult::kTimedOut;
 }
 
+/// Times a wait in slices. A gap between two looks ends one slice at most, so a thread that was
+/// suspended or preempted loses next to none of its timeout.
+class WaitClock {
+ public:
+  TILEPIPE_HOST_DEVICE bool has_expired(std::uint64_t timeout_ns) {
+    const std::uint64_t time_ns = now_ns();
+    if (time_ns - slice_start_ns_ <= timeout_ns / kSlices) return false;
+    slice_start_ns_ = time_ns;
+    return ++slices_ >= kSlices;
+  }
+
+ private:
+  static constexpr std::uint32_t kSlices = 32;
+
+  std::uint64_t slice_start_ns_ = now_ns();
+  std::uint32_t slices_ = 0;
+};
+
 /// Polls `ready()`, which must acquire what it tests, until it holds or the deadline ends the wait.
 /// `agree(bool)` makes a decision common to threads that wait together, such as a warp's lanes.
 template <typename Ready, typename Agree>
 TILEPIPE_HOST_DEVICE WaitResult await(const Deadline& deadline, Ready ready, Agree agree) {
   if (ready()) return WaitResult::kReady;
-  // Looking at the deadline costs a second trip to memory, so most polls skip it.
-  constexpr std::uint32_t kPollsPerLook = 64;
-  const std::uint64_t start_ns = now_ns();
+  WaitClock clock;
   for (std::uint32_t polls = 1;; ++polls) {
-    const bool look = polls % kPollsPerLook == 0;
-    // Read before the poll, so that time spent preempted cannot fail a wait that is satisfied.
-    const std::uint64_t waited_ns = look ? now_ns() - start_ns : 0;
-    if (ready()) return WaitResult::kReady;
-    if (look) {
-      if (agree(observe(*deadline.abandoned) == deadline.epoch)) return WaitResult::kAbandoned;
-      if (agree(waited_ns > deadline.timeout_ns)) return give_up(deadline);
-    }
 #ifndef __CUDA_ARCH__
+    // A rank may be minutes late, which is no reason to keep a core busy.
+    constexpr std::uint32_t kEagerPolls = 1 << 14;
+    if (polls > kEagerPolls) std::this_thread::sleep_for(std::chrono::microseconds(50));
     std::this_thread::yield();
 #endif
+    if (ready()) return WaitResult::kReady;
+#ifdef __CUDA_ARCH__
+    // Looking at the deadline costs a second trip to memory, so most polls skip it.
+    constexpr std::uint32_t kPollsPerLook = 64;
+    if (polls % kPollsPerLook != 0) continue;
+#endif
+    if (agree(observe(*deadline.abandoned) == deadline.epoch)) return WaitResult::kAbandoned;
+    if (agree(clock.has_expired(deadline.timeout_ns))) return give_up(deadline);
   }
 }
 

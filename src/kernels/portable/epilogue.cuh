@@ -1,8 +1,10 @@
-// Takes a pass's sums through shared memory, a band of 64 tokens at a time. There each thread finds
-// eight adjacent columns, so one short loop serves every shape and stores whole pieces.
+// Takes a pass's accumulators through shared memory, a band of 64 tokens at a time. There each
+// thread finds eight adjacent columns, so one short loop serves every shape and stores whole
+// pieces.
 #pragma once
 
-#include "core/activation.hpp"
+#include "kernels/common/activation.cuh"
+#include "kernels/common/probe.cuh"
 #include "kernels/portable/tile.cuh"
 
 namespace tilepipe::kernels::portable {
@@ -12,7 +14,7 @@ inline constexpr int kBandRows = 64;
 class Band {
  public:
   /// The band starts `row` tokens into the tile.
-  __device__ __forceinline__ Band(Block& block, const Tile& tile, const Pass& pass, int row)
+  TILEPIPE_DEVICE Band(Block& block, const Tile& tile, const Pass& pass, int row)
       : block_(block),
         tile_(tile),
         pass_(pass),
@@ -20,11 +22,11 @@ class Band {
         rows_(smaller(tile.work.rows - row, kBandRows)),
         pass_columns_(tile.columns_in(pass.shape.width)) {}
 
-  /// Takes the first half of the sums, and moves the second into its place.
-  __device__ __forceinline__ void finish(Sums& sums) const {
+  /// Takes the first half of the accumulators, and moves the second into its place.
+  TILEPIPE_DEVICE void finish(Accumulators& acc) const {
     __syncthreads();  // The buffer is free.
     if (has_residual()) copy_residual();
-    lay_out(sums);
+    lay_out(acc);
     __syncthreads();
     if (tile_.work.is_finisher && tile_.work.split > 0) {
       const FlagRange pieces = addend_flags(block_.schedule(), tile_.work);
@@ -34,7 +36,7 @@ class Band {
     }
     if (is_first()) {
       block_.mark(&TaskRecord::reduced_ns);
-      block_.delay_if_probed();
+      delay_if_probed(block_.parameters.probe, tile_.work.stage, block_.shared.ticket);
     }
     if (tile_.work.is_finisher) return store_output();
     store_partial();
@@ -46,8 +48,8 @@ class Band {
   static constexpr int kRowsAtOnce = 2;
   using Rows = Values[kRowsAtOnce];
 
-  /// A row holds the first four sums of every eight, and then the others. With this padding neither
-  /// the writers nor the readers meet in a bank.
+  /// A row holds the first four accumulators of every eight, and then the others. With this padding
+  /// neither the writers nor the readers collide in a bank.
   static constexpr int kHalfRowFloats = kWide.width / 2 + 4;
   static constexpr int kRowFloats = 2 * kHalfRowFloats;
   static constexpr int kResidualStart = kBandRows * kRowFloats * sizeof(float);
@@ -60,56 +62,54 @@ class Band {
     int row_step;
   };
 
-  [[nodiscard]] __device__ __forceinline__ bool is_first() const {
-    return row_ + pass_.column == 0;
-  }
+  TILEPIPE_DEVICE bool is_first() const { return row_ + pass_.column == 0; }
 
-  [[nodiscard]] __device__ __forceinline__ Share share_of(int width) const {
+  TILEPIPE_DEVICE Share share_of(int width) const {
     const int shift = __ffs(width / kPieceValues) - 1;
     return {ptx::thread_number() * kPieceValues & (width - 1), ptx::thread_number() >> shift,
             kThreads >> shift};
   }
 
-  [[nodiscard]] __device__ __forceinline__ float4* sums_at(int row, int weight_row) const {
+  TILEPIPE_DEVICE float4* accumulators_at(int row, int weight_row) const {
     return reinterpret_cast<float4*>(block_.shared.buffer) + row * (kRowFloats / 4) +
            static_cast<unsigned>(weight_row) / kPieceValues;
   }
 
-  __device__ __forceinline__ void read(Values& values, int row, int weight_row,
-                                       const Values& bias) const {
-    const float4 low = sums_at(row, weight_row)[0];
-    const float4 high = sums_at(row, weight_row)[kHalfRowFloats / 4];
-    const Values sums = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  TILEPIPE_DEVICE void read(Values& values, int row, int weight_row, const Values& bias) const {
+    const float4 low = accumulators_at(row, weight_row)[0];
+    const float4 high = accumulators_at(row, weight_row)[kHalfRowFloats / 4];
+    const Values acc = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) values[i] = sums[i] + bias[i];
+    for (int i = 0; i < kPieceValues; ++i) values[i] = acc[i] + bias[i];
   }
 
-  __device__ __forceinline__ void lay_out(Sums& sums) const {
+  TILEPIPE_DEVICE void lay_out(Accumulators& acc) const {
     const Shape shape = pass_.shape;
     const unsigned lane = ptx::thread_number() % 32;
     const unsigned warp = ptx::thread_number() / 32;
     const int down_mask = shape.warps_down() - 1;
-    auto* first = reinterpret_cast<float2*>(sums_at((warp & down_mask) * 16 + lane / 4,
-                                                    (warp >> down_mask) * shape.warp_width())) +
-                  lane / 2 % 2 * (kHalfRowFloats / 2) + lane % 2;
+    auto* first =
+        reinterpret_cast<float2*>(accumulators_at((warp & down_mask) * 16 + lane / 4,
+                                                  (warp >> down_mask) * shape.warp_width())) +
+        lane / 2 % 2 * (kHalfRowFloats / 2) + lane % 2;
 #pragma unroll
     for (int across = 0; across < 8; ++across) {
 #pragma unroll
       for (int down = 0; down < 2; ++down) {
-        float(&own)[4] = sums[down][across];
+        float(&own)[4] = acc[down][across];
         if (across * 8 < shape.warp_width()) {
           first[32 * down * (kRowFloats / 2) + 2 * across] = {own[0], own[1]};
           first[(32 * down + 8) * (kRowFloats / 2) + 2 * across] = {own[2], own[3]};
         }
 #pragma unroll
-        for (int i = 0; i < 4; ++i) own[i] = sums[down + 2][across][i];
+        for (int i = 0; i < 4; ++i) own[i] = acc[down + 2][across][i];
       }
     }
   }
 
-  /// Where a piece of K keeps the sums of a weight row of the band's first token, or null past the
-  /// tile's edge. Its rows are a tile's width long, with the gate's half first.
-  [[nodiscard]] __device__ __forceinline__ float* partial_at(int split, int weight_row) const {
+  /// Where a piece of K keeps the accumulators of a weight row of the band's first token, or null
+  /// past the tile's edge. Its rows are a tile's width long, with the gate's half first.
+  TILEPIPE_DEVICE float* partial_at(int split, int weight_row) const {
     const int column = pass_.column + (weight_row & (pass_columns_ - 1));
     if (column >= tile_.columns()) return nullptr;
     return block_.parameters.partials + partial_offset(block_.schedule(), tile_.work, split) +
@@ -117,7 +117,7 @@ class Band {
            (weight_row < pass_columns_ ? 0 : tile_.stage().tile_columns.value);
   }
 
-  __device__ __forceinline__ void store_partial() const {
+  TILEPIPE_DEVICE void store_partial() const {
     const Share share = share_of(pass_.shape.width);
     float* first = partial_at(tile_.work.split, share.column);
     if (first == nullptr) return;
@@ -136,7 +136,7 @@ class Band {
 
   /// Adds the other pieces of K in their order. A batch's loads are on their way together, be they
   /// of several pieces or of several rows.
-  __device__ __forceinline__ void add_partials() const {
+  TILEPIPE_DEVICE void add_partials() const {
     constexpr int kBatch = 4;
     const Share share = share_of(pass_.shape.width);
     const float* first = partial_at(0, share.column);
@@ -161,30 +161,29 @@ class Band {
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
         if (rows[i / 2] >= rows_) break;
-        float4& own = sums_at(rows[i / 2], share.column)[i % 2 * (kHalfRowFloats / 4)];
+        float4& own = accumulators_at(rows[i / 2], share.column)[i % 2 * (kHalfRowFloats / 4)];
         const float4 other = loaded[i / 2][i % 2];
         own = {own.x + other.x, own.y + other.y, own.z + other.z, own.w + other.w};
       }
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ bool has_residual() const {
+  TILEPIPE_DEVICE bool has_residual() const {
     return tile_.work.is_finisher && tile_.extras().residual.data != nullptr;
   }
-  [[nodiscard]] __device__ __forceinline__ static int residual_offset(int row, int column) {
+  static TILEPIPE_DEVICE int residual_offset(int row, int column) {
     return kResidualStart + (row * kWide.width + column) * static_cast<int>(kElementBytes);
   }
-  [[nodiscard]] __device__ __forceinline__ std::uint16_t* start_in(const Strided& matrix,
-                                                                   const Share& share) const {
+  TILEPIPE_DEVICE std::uint16_t* start_in(const Strided& matrix, const Share& share) const {
     return matrix.data + (tile_.first_row() + row_ + share.row) * matrix.stride +
            (tile_.first_column() + pass_.column + share.column);
   }
-  [[nodiscard]] __device__ __forceinline__ int columns_of(const Share& share) const {
+  TILEPIPE_DEVICE int columns_of(const Share& share) const {
     return smaller(tile_.columns() - pass_.column - share.column, kPieceValues);
   }
 
   /// Each thread copies the pieces that it will add itself.
-  __device__ __forceinline__ void copy_residual() const {
+  TILEPIPE_DEVICE void copy_residual() const {
     const Share share = share_of(pass_columns_);
     const int columns = columns_of(share);
     const Strided& residual = tile_.extras().residual;
@@ -199,10 +198,9 @@ class Band {
   }
 
   /// A poisoned block's bias is NaN.
-  __device__ __forceinline__ void load_bias(Values& values, const Strided& bias,
-                                            const Share& share) const {
+  TILEPIPE_DEVICE void load_bias(Values& values, const Strided& bias, const Share& share) const {
 #pragma unroll
-    for (float& value : values) value = block_.is_poisoned ? __int_as_float(0x7FFFFFFF) : 0.0F;
+    for (float& value : values) value = block_.is_poisoned ? poison() : 0.0F;
     if (bias.data == nullptr) return;
     const std::uint16_t* source =
         bias.data + tile_.work.weight * tile_.extras().expert_strides.bias +
@@ -213,35 +211,21 @@ class Band {
     for (int i = 0; i < kPieceValues; ++i, source += bias.stride) {
       pairs[i / 2] |= std::uint32_t{i < columns ? __ldca(source) : std::uint16_t{0}} << i % 2 * 16;
     }
-    block_.add_scaled(values, {pairs[0], pairs[1], pairs[2], pairs[3]}, 1.0F);
+    add_piece(block_.element(), values, {pairs[0], pairs[1], pairs[2], pairs[3]});
   }
 
   template <typename Action>
-  __device__ __forceinline__ static void each_value(Action action) {
+  static TILEPIPE_DEVICE void each_value(Action action) {
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce * kPieceValues; ++i) action(i / kPieceValues, i % kPieceValues);
   }
 
-  template <Activation kActivation>
-  __device__ __forceinline__ static void activate_all(Rows& values) {
-    each_value([&](int i, int j) { values[i][j] = activate<kActivation>(values[i][j]); });
-  }
-
-  __device__ __forceinline__ static void activate_all(Activation activation, Rows& values) {
-    if (activation == Activation::kIdentity) return;
-    if (activation == Activation::kSilu) return activate_all<Activation::kSilu>(values);
-    if (activation == Activation::kGeluTanh) return activate_all<Activation::kGeluTanh>(values);
-    if (activation == Activation::kGelu) return activate_all<Activation::kGelu>(values);
-    if (activation == Activation::kRelu) return activate_all<Activation::kRelu>(values);
-    activate_all<Activation::kRelu2>(values);
-  }
-
   /// A last piece is stored whole: an output that ends inside one lies in the workspace.
-  __device__ __forceinline__ void store_output() const {
+  TILEPIPE_DEVICE void store_output() const {
     const Share share = share_of(pass_columns_);
     if (columns_of(share) <= 0) return;
     const StageExtras& extras = tile_.extras();
-    const ExpertParameters& experts = block_.parameters.experts;
+    const ClampSteps& clamp = block_.parameters.clamp;
     const bool is_gated = tile_.is_gated();
     const bool adds_residual = has_residual();
     const Activation activation = extras.activation;
@@ -267,22 +251,20 @@ class Band {
       each_row([&](int i, int row) { read(values[i], row, share.column, first_bias); });
       if (is_gated) {
         each_row([&](int i, int row) { read(up[i], row, pass_columns_ + share.column, up_bias); });
-        if (experts.has_clamp) {
-          each_value([&](int i, int j) {
-            apply(experts.clamp, experts.inverse_alpha, values[i][j], up[i][j]);
-          });
-        }
+        if (clamp.is_needed) each_value([&](int i, int j) { clamp.apply(values[i][j], up[i][j]); });
       } else if (adds_residual) {
         each_row([&](int i, int row) {
           const std::uint8_t* piece = block_.shared.buffer + residual_offset(row, share.column);
-          block_.add_scaled(values[i], *reinterpret_cast<const uint4*>(piece), 1.0F);
+          add_piece(block_.element(), values[i], *reinterpret_cast<const uint4*>(piece));
         });
       }
-      activate_all(activation, values);
+      with_activation(activation, [&](auto constant) {
+        each_value([&](int i, int j) { values[i][j] = activate<constant.value>(values[i][j]); });
+      });
       if (is_gated) each_value([&](int i, int j) { values[i][j] *= up[i][j]; });
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce; ++i, target += target_step) {
-        const uint4 piece = block_.narrow(values[i]);
+        const uint4 piece = pack_piece(block_.element(), values[i]);
         if (first + i * share.row_step < rows_) __stcg(reinterpret_cast<uint4*>(target), piece);
       }
     }

@@ -14,17 +14,17 @@ inline constexpr int kWeightRounds = kWide.weight_bytes() / kRoundBytes;
 inline constexpr int kTokenRounds = kWide.tokens * kBlockRowBytes / kRoundBytes;
 
 /// Where a piece lies among rows of `row_pieces`, which is a multiple of 8.
-__device__ __forceinline__ std::uint32_t swizzled(int row, int piece, int row_pieces) {
+TILEPIPE_DEVICE std::uint32_t swizzled(int row, int piece, int row_pieces) {
   return (row * row_pieces + (piece ^ row % 8)) * kPieceBytes;
 }
 
-/// Rows past the tile's edge reach only sums that are never stored, so they may hold anything. The
-/// widest shape fills them from the tile's first row, which is cheaper than a test for each copy.
+/// Rows past the tile's edge reach only accumulators that are never stored, so they may hold
+/// anything. The widest shape fills them from the tile's first row, which is cheaper than a test
+/// for each copy.
 class Loader {
  public:
   /// Starts at K block `k`, and fills all slots but one. Only here may K end inside a slot.
-  __device__ __forceinline__ Loader(const Block& block, const Tile& tile, const Pass& pass, int k,
-                                    int steps) {
+  TILEPIPE_DEVICE Loader(const Block& block, const Tile& tile, const Pass& pass, int k, int steps) {
     const Shape shape = pass.shape;
     const Place token = place_of(ptx::thread_number(), kBlockK);
     const bool transposed = tile.product().transposed;
@@ -66,8 +66,8 @@ class Loader {
 
   /// One of kParts of the next K block's copies, into the slot `start` bytes into the ring.
   template <Shape kShape, bool kTransposed, int kParts>
-  __device__ __forceinline__ void copy_part(int part, std::uint32_t start, bool block_exists,
-                                            std::uint64_t policy) {
+  TILEPIPE_DEVICE void copy_part(int part, std::uint32_t start, bool block_exists,
+                                 std::uint64_t policy) {
     constexpr bool kCopiesAll = kShape.width == kWide.width;
     if (!block_exists) rounds_ = 0;
     constexpr int kForWeights = kShape.weight_bytes() / kRoundBytes;
@@ -96,12 +96,10 @@ class Loader {
     int round_rows;
     std::uint32_t offset;
 
-    [[nodiscard]] __device__ __forceinline__ int row_in(int round) const {
-      return row + round * round_rows;
-    }
+    TILEPIPE_DEVICE int row_in(int round) const { return row + round * round_rows; }
   };
 
-  __device__ __forceinline__ static Place place_of(int thread, int row_values) {
+  static TILEPIPE_DEVICE Place place_of(int thread, int row_values) {
     const int row_pieces = row_values / kPieceValues;
     const int shift = __ffs(row_pieces) - 1;
     const int piece = thread & (row_pieces - 1);
@@ -111,27 +109,24 @@ class Loader {
 
   /// The swizzle comes after the sum. If the target of a copy with a policy is a sum with a uniform
   /// part, ptxas 13.0 emits an illegal instruction.
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t weight_target(std::uint32_t start,
-                                                                       int round) const {
+  TILEPIPE_DEVICE std::uint32_t weight_target(std::uint32_t start, int round) const {
     return ((weight_start_ + start) ^ weight_swizzle_) + round * kRoundBytes;
   }
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t token_target(std::uint32_t start,
-                                                                      int round) const {
+  TILEPIPE_DEVICE std::uint32_t token_target(std::uint32_t start, int round) const {
     return token_target_ + start + round * kRoundBytes;
   }
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t has_weights(int round) const {
+  TILEPIPE_DEVICE std::uint32_t has_weights(int round) const {
     return rounds_ & 1U << round;
   }
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t has_tokens(int round) const {
+  TILEPIPE_DEVICE std::uint32_t has_tokens(int round) const {
     return rounds_ & 1U << (kWeightRounds + round);
   }
 
   /// An expert's first layer gathers its tokens from their rows of x.
-  __device__ __forceinline__ void find_tokens(const Tile& tile, const Pass& pass,
-                                              const Place& place, int k) {
+  TILEPIPE_DEVICE void find_tokens(const Tile& tile, const Pass& pass, const Place& place, int k) {
     const Parameters& parameters = tile.parameters;
-    const bool gathers =
-        parameters.form == Form::kExperts && parameters.schedule.first_layer + tile.work.stage == 0;
+    const bool gathers = parameters.operation == OperationKind::kExperts &&
+                         parameters.schedule.first_layer + tile.work.stage == 0;
     const Strided& input = tile.product().input;
     const int rows = smaller(tile.work.rows - pass.row, pass.shape.tokens);
 #pragma unroll
@@ -145,8 +140,7 @@ class Loader {
   }
 
   /// Returns how many values of the thread's pieces exist, if the weights are transposed.
-  __device__ __forceinline__ int find_weights(const Tile& tile, const Pass& pass,
-                                              const Place& place, int k) {
+  TILEPIPE_DEVICE int find_weights(const Tile& tile, const Pass& pass, const Place& place, int k) {
     const bool transposed = tile.product().transposed;
     const int pass_columns = tile.columns_in(pass.shape.width);
     int columns_left = 0;

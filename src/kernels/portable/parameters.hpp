@@ -3,11 +3,7 @@
 
 #include <cstdint>
 
-#include "plan/missed_deadline.hpp"
-#include "plan/norm_schedule.hpp"
-#include "plan/probe.hpp"
-#include "plan/ragged_schedule.hpp"
-#include "plan/tickets.hpp"
+#include "kernels/common/parameters.hpp"
 
 namespace tilepipe::kernels::portable {
 
@@ -43,33 +39,12 @@ struct StageExtras {
   Activation activation;
 };
 
-struct ExpertParameters {
-  ExpertSchedule schedule;
-  Choices choices;
-  Strided results;  ///< The second layer's sorted rows.
-  Strided out;
-  int outputs;
-  GateClamp clamp;
-  float inverse_alpha;
-  bool has_clamp;
-};
-
-enum class Form : std::uint8_t { kChain, kExperts, kGroups };
-
-struct Parameters {
-  SignalSlot signals;
-  TicketRules rules;
-  Form form;
+struct Parameters : LaunchParameters {
+  OperationKind operation;  ///< Never kLinkedChain.
   DType dtype;
   /// Blocks that are done take over those that have not started; see TicketSource.
   bool draws_by_permit;
   bool has_deep_ring;  ///< The launch has kDeepSharedBytes.
-  std::uint64_t timeout_ns;
-  MissedDeadline* missed_deadline;
-  float* partials;
-  Probe probe;
-  NormSchedule norm;
-  Schedule schedule;
   ExpertParameters experts;
   // NOLINTBEGIN(modernize-avoid-c-arrays): indexed in kernels.
   StageExtras extras[kMaxLayers];

@@ -19,7 +19,7 @@ struct Shape {
   [[nodiscard]] __host__ __device__ constexpr int slot_bytes() const {
     return (width + tokens) * kBlockRowBytes;
   }
-  /// Warps take groups of 16 tokens in turn, and each one a run of weight rows.
+  /// Warps take 16 tokens at a time in turn, and each one a run of weight rows.
   [[nodiscard]] __host__ __device__ constexpr int warps_down() const {
     return tokens == 16 ? 1 : 2;
   }
@@ -37,12 +37,12 @@ inline constexpr Shape kDeep{kWide.tokens, kWide.width, 3};
 
 /// Device code cannot refer to the constants themselves.
 template <Shape kShape>
-__device__ __forceinline__ Shape value_of() {
+TILEPIPE_DEVICE Shape value_of() {
   return {kShape.tokens, kShape.width, kShape.slots};
 }
 
-/// A thread's sums: four for each 16 tokens and 8 weight rows of its warp.
-using Sums = float[4][8][4];
+/// A thread's accumulators: four for each 16 tokens and 8 weight rows of its warp.
+using Accumulators = float[4][8][4];
 
 /// Rows and columns of a tile, counted from its first.
 struct Pass {
@@ -56,32 +56,28 @@ struct Tile {
   const Parameters& parameters;
   const Task& work;
 
-  [[nodiscard]] __device__ __forceinline__ const StageSchedule& stage() const {
+  TILEPIPE_DEVICE const StageSchedule& stage() const {
     return parameters.schedule.stages[work.stage];
   }
-  [[nodiscard]] __device__ __forceinline__ const Product& product() const {
-    return parameters.products[parameters.form == Form::kGroups ? work.weight : work.stage];
+  TILEPIPE_DEVICE const Product& product() const {
+    return parameters
+        .products[parameters.operation == OperationKind::kGroups ? work.weight : work.stage];
   }
-  [[nodiscard]] __device__ __forceinline__ const StageExtras& extras() const {
-    return parameters.extras[work.stage];
+  TILEPIPE_DEVICE const StageExtras& extras() const { return parameters.extras[work.stage]; }
+  TILEPIPE_DEVICE bool is_gated() const { return extras().gate.data != nullptr; }
+  TILEPIPE_DEVICE int first_row() const {
+    return parameters.operation == OperationKind::kChain
+               ? work.row_tile * parameters.schedule.tile_tokens
+               : work.first_row;
   }
-  [[nodiscard]] __device__ __forceinline__ bool is_gated() const {
-    return extras().gate.data != nullptr;
-  }
-  [[nodiscard]] __device__ __forceinline__ int first_row() const {
-    return parameters.form == Form::kChain ? work.row_tile * parameters.schedule.tile_tokens
-                                           : work.first_row;
-  }
-  [[nodiscard]] __device__ __forceinline__ int first_column() const {
-    return work.column_tile * stage().tile_columns.value;
-  }
-  [[nodiscard]] __device__ __forceinline__ int columns() const {
+  TILEPIPE_DEVICE int first_column() const { return work.column_tile * stage().tile_columns.value; }
+  TILEPIPE_DEVICE int columns() const {
     return smaller(product().outputs - first_column(), stage().tile_columns.value);
   }
 
   /// An odd `stagger_slots` leaves the deep ring unused, so that a GPU with much shared memory can
   /// test the ring of one with little.
-  [[nodiscard]] __device__ __forceinline__ Shape shape() const {
+  TILEPIPE_DEVICE Shape shape() const {
     if (work.rows <= kFewTokens.tokens) return value_of<kFewTokens>();
     if (work.rows <= kSomeTokens.tokens) return value_of<kSomeTokens>();
     if (columns() <= columns_in(kSquare.width)) return value_of<kSquare>();
@@ -89,21 +85,18 @@ struct Tile {
     return is_deep ? value_of<kDeep>() : value_of<kWide>();
   }
   /// The output columns that so many weight rows make.
-  [[nodiscard]] __device__ __forceinline__ int columns_in(int width) const {
-    return is_gated() ? width / 2 : width;
-  }
+  TILEPIPE_DEVICE int columns_in(int width) const { return is_gated() ? width / 2 : width; }
 
-  [[nodiscard]] __device__ __forceinline__ std::uint64_t weight_policy() const {
-    return ptx::copy_policy(same_in_warp(stage().plan.stream_weights) != 0);
+  TILEPIPE_DEVICE std::uint64_t weight_policy() const {
+    return ptx::cache_policy(ptx::uniform_by_reduction(stage().plan.stream_weights) != 0);
   }
   /// The gate's matrix or the other one, of the task's expert.
-  [[nodiscard]] __device__ __forceinline__ Strided weights(bool is_gate) const {
+  TILEPIPE_DEVICE Strided weights(bool is_gate) const {
     const ExpertStrides& strides = extras().expert_strides;
     const Strided& first = is_gate ? extras().gate : product().weight;
     return {first.data + work.weight * (is_gate ? strides.gate : strides.weight), first.stride};
   }
-  [[nodiscard]] __device__ __forceinline__ const std::uint16_t* weight_at(const Strided& matrix,
-                                                                          int column, int k) const {
+  TILEPIPE_DEVICE const std::uint16_t* weight_at(const Strided& matrix, int column, int k) const {
     const bool transposed = product().transposed;
     column += first_column();
     return matrix.data + (transposed ? k : column) * matrix.stride + (transposed ? column : k);
@@ -111,7 +104,7 @@ struct Tile {
 
   /// Starts DRAM on the weights from K block `k` on, as far as the plan's window reaches. It keeps
   /// DRAM busy while the tile waits for its input. A thread takes 128 bytes of each K block.
-  __device__ __forceinline__ void prefetch_weights(int thread, int k) const {
+  TILEPIPE_DEVICE void prefetch_weights(int thread, int k) const {
     const StagePlan& plan = stage().plan;
     const bool is_gate = thread >= stage().tile_columns.value;
     const int line = is_gate ? thread - stage().tile_columns.value : thread;
@@ -122,7 +115,7 @@ struct Tile {
     for (int left = plan.window_kib * 1024;
          left > 0 && k < smaller(work.k_end, product().inputs / kBlockK);
          left -= plan.tile_width * kBlockRowBytes, ++k) {
-      ptx::prefetch_into_l2(weight_at(matrix, line - along_k, k * kBlockK + along_k));
+      ptx::prefetch_line(weight_at(matrix, line - along_k, k * kBlockK + along_k));
     }
   }
 };

@@ -4,16 +4,9 @@
 
 #include <cstdint>
 
-namespace tilepipe::ptx {
+#include "kernels/ptx/basics.cuh"
 
-/// How L2 treats what a copy reads.
-__device__ __forceinline__ std::uint64_t copy_policy(bool evict_first) {
-  std::uint64_t first;
-  std::uint64_t normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return evict_first ? first : normal;
-}
+namespace tilepipe::ptx {
 
 #define TILEPIPE_COPY_IF(hint, operands)                                    \
   "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global" hint \
@@ -30,25 +23,24 @@ __device__ __forceinline__ std::uint64_t copy_policy(bool evict_first) {
 
 /// Copies unless `is_wanted` is zero. A miss brings 256 bytes into L2: the next copies want them,
 /// and DRAM prefers long runs.
-__device__ __forceinline__ void copy_if(std::uint32_t is_wanted, std::uint32_t target,
-                                        const void* source) {
+TILEPIPE_DEVICE void copy_if(std::uint32_t is_wanted, std::uint32_t target, const void* source) {
   asm volatile(TILEPIPE_COPY_IF("", "")::"r"(target), "l"(source), "r"(is_wanted) : "memory");
 }
-__device__ __forceinline__ void copy_if(std::uint32_t is_wanted, std::uint32_t target,
-                                        const void* source, std::uint64_t policy) {
+TILEPIPE_DEVICE void copy_if(std::uint32_t is_wanted, std::uint32_t target, const void* source,
+                             std::uint64_t policy) {
   asm volatile(TILEPIPE_COPY_WITH_POLICY_IF("", ", %3")::"r"(target), "l"(source), "r"(is_wanted),
                "l"(policy)
                : "memory");
 }
 
 /// Reads only the first `bytes`, and fills up with zeros.
-__device__ __forceinline__ void copy_part_if(std::uint32_t is_wanted, std::uint32_t target,
-                                             const void* source, int bytes) {
+TILEPIPE_DEVICE void copy_part_if(std::uint32_t is_wanted, std::uint32_t target, const void* source,
+                                  int bytes) {
   asm volatile(TILEPIPE_COPY_IF("", ", %3")::"r"(target), "l"(source), "r"(is_wanted), "r"(bytes)
                : "memory");
 }
-__device__ __forceinline__ void copy_part_if(std::uint32_t is_wanted, std::uint32_t target,
-                                             const void* source, int bytes, std::uint64_t policy) {
+TILEPIPE_DEVICE void copy_part_if(std::uint32_t is_wanted, std::uint32_t target, const void* source,
+                                  int bytes, std::uint64_t policy) {
   asm volatile(TILEPIPE_COPY_WITH_POLICY_IF(", %3", ", %4")::"r"(target), "l"(source),
                "r"(is_wanted), "r"(bytes), "l"(policy)
                : "memory");
@@ -58,19 +50,14 @@ __device__ __forceinline__ void copy_part_if(std::uint32_t is_wanted, std::uint3
 #undef TILEPIPE_COPY_IF
 
 /// Makes a group of this thread's copies since the last one. It may be empty.
-__device__ __forceinline__ void close_copy_group() {
+TILEPIPE_DEVICE void close_copy_group() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 /// Waits for all of this thread's groups but the newest kPending.
 template <int kPending>
-__device__ __forceinline__ void wait_for_copy_groups() {
+TILEPIPE_DEVICE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-/// It takes the whole line of 128 bytes.
-__device__ __forceinline__ void prefetch_into_l2(const void* source) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
 }  // namespace tilepipe::ptx

@@ -1,9 +1,10 @@
 // Runs a block in a fresh process and checks it exactly.
 //
-//   client [captured] [crowded] [unpipelined] [cublaslt]
+//   client [captured] [crowded] [unpipelined] [cublaslt] [few]
 //
 // captured: the process's first call is inside a graph capture.
 // crowded: other streams are busy, and a thread allocates and frees, from before the first call.
+// few: it has so few tokens that the decode kernel takes it.
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
@@ -20,7 +21,6 @@
 
 namespace {
 
-constexpr int kTokens = 200;
 constexpr int kHidden = 256;
 constexpr int kCopies = 8;
 constexpr int kIntermediate = kCopies * kHidden;
@@ -61,9 +61,9 @@ void fill(const tilepipe::Matrix& matrix, const std::function<int(int, int)>& va
 /// `up` repeats x and `down` adds the copies, so each output needs tiles from all along K.
 class Block {
  public:
-  explicit Block(const tilepipe::Options& options)
-      : execution_{
-            .device = tilepipe::Device::cuda(), .stream = make_stream(), .options = options} {
+  Block(const tilepipe::Options& options, int tokens)
+      : execution_{.device = tilepipe::Device::cuda(), .stream = make_stream(), .options = options},
+        tokens_(tokens) {
     const auto repeat = [](int row, int column) { return row % kHidden == column % kHidden; };
     fill(up_, repeat, stream());
     fill(down_, repeat, stream());
@@ -81,11 +81,11 @@ class Block {
   }
 
   void verify(int round) const {
-    std::vector<nv_bfloat16> values(kTokens * kHidden);
+    std::vector<nv_bfloat16> values(tokens_ * kHidden);
     require(cudaMemcpyAsync(values.data(), out_.data, sizeof(nv_bfloat16) * values.size(),
                             cudaMemcpyDeviceToHost, stream()));
     require(cudaStreamSynchronize(stream()));
-    for (int i = 0; i < kTokens * kHidden; ++i) {
+    for (int i = 0; i < tokens_ * kHidden; ++i) {
       const int expected = kCopies * std::max(0, input(round, i / kHidden, i % kHidden));
       if (static_cast<float>(values[i]) != expected) throw std::runtime_error("a wrong result");
     }
@@ -102,10 +102,11 @@ class Block {
   }
 
   tilepipe::Execution execution_;
-  tilepipe::Matrix x_ = allocate_matrix(kTokens, kHidden);
+  int tokens_;
+  tilepipe::Matrix x_ = allocate_matrix(tokens_, kHidden);
   tilepipe::Matrix up_ = allocate_matrix(kIntermediate, kHidden);
   tilepipe::Matrix down_ = allocate_matrix(kHidden, kIntermediate);
-  tilepipe::Matrix out_ = allocate_matrix(kTokens, kHidden);
+  tilepipe::Matrix out_ = allocate_matrix(tokens_, kHidden);
 };
 
 __global__ void busy_kernel() {
@@ -162,7 +163,8 @@ int main(int count, char** words) try {
   };
   const Block block(
       {.kernel = given("cublaslt") ? tilepipe::Kernel::kCublasLt : tilepipe::Kernel::kAuto,
-       .pipelined = !given("unpipelined")});
+       .pipelined = !given("unpipelined")},
+      given("few") ? 9 : 200);
   (given("captured") ? run_captured : given("crowded") ? run_crowded : run_plain)(block);
   tilepipe::check();
   std::puts("the results are right");

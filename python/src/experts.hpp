@@ -1,0 +1,14 @@
+// Reads the arguments of experts and their router.
+#pragma once
+
+#include "operands.hpp"
+#include "tilepipe/layer.hpp"
+
+namespace tilepipe::python {
+
+/// All but `out`.
+MoeArguments read_moe_arguments(Operands& operands, const Arguments& given);
+/// All but the shared expert and its gate.
+Moe read_moe_block(Operands& operands, const Arguments& given);
+
+}  // namespace tilepipe::python

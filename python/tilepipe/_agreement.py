@@ -1,0 +1,27 @@
+"""Whether tilepipe's result may stand in for an engine's own."""
+
+from torch import Tensor
+
+# A wrong layout or formula is off by about 1. These leave room for the engine's own rounding,
+# which with FP8 includes the input of each of up to four products in a row.
+_TOLERANCE, _FP8_TOLERANCE = 0.03, 0.15
+
+
+class Declined(Exception):
+    """The engine keeps this piece of work. The message completes "left to the engine, as ..."."""
+
+
+def reason_of(error: Exception) -> str:
+    """One line, also for an error that nobody expected."""
+    if isinstance(error, Declined):
+        return str(error)
+    return f"trying it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def require_agreement(ours: Tensor, theirs: Tensor, *, quantized: bool) -> None:
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        raise Declined("the engine's result has another shape or type")
+    error = float((ours.float() - theirs.float()).norm() / theirs.float().norm())
+    # NaN fails too, as does a result of zeros, which would prove nothing.
+    if not error <= (_FP8_TOLERANCE if quantized else _TOLERANCE):
+        raise Declined(f"the result differs from the engine's by {error:.0%}")

@@ -1,0 +1,215 @@
+"""Rewrites a Dynamo graph to call `layer` and `mlp`. It knows no engine: a `Reader` does."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tilepipe._agreement import Declined, reason_of, require_agreement
+from tilepipe._graph_calls import (
+    Call,
+    Owners,
+    find_calls,
+    inputs_of,
+    read_sizes_from_placeholders,
+    value_of,
+)
+from tilepipe._graph_spans import Part, Span, SpanFinder
+from tilepipe._layer import layer
+from tilepipe._operations import mlp
+from tilepipe._parts import Mlp
+from tilepipe._quantized_tensor import QuantizedTensor
+
+# Gives what stands for one of a module's tensors, or None if the call does not read that tensor.
+Read = Callable[[Tensor | None], Any]
+# Tokens, and the sizes of x and the residual. The second lets the block outweigh the residual.
+_PROBES = ((16, 1.0, 1.0), (3, 1 / 16, 1 / 256))
+
+
+class Reader(Protocol):
+    """What an engine knows about its modules."""
+
+    def part_of(self, call: Call, read: Read) -> Part | None:
+        """What the call computes, with every tensor passed through `read`. It may decline."""
+
+    def is_collective(self, node: Node) -> bool: ...
+
+    def probe_size(self, module: nn.Module) -> float:
+        """A standard deviation of inputs that the module does not clip."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """For one block: the operation that took it, if any, and why a longer span was not taken."""
+
+    block: nn.Module
+    operation: str | None
+    reason: str | None
+
+
+def _reading(call: Call, values: Callable[[Node], Any]) -> Read:
+    placeholders = {id(tensor): node for node, tensor in call.weights.items()}
+    return lambda tensor: values(placeholders[id(tensor)]) if id(tensor) in placeholders else None
+
+
+def _compute(span: Span, reader: Reader, values: dict[Node, Any]) -> list[Tensor]:
+    """tilepipe's version of `span.results`, from real or fake values of the span's inputs."""
+
+    def part(call: Call | None) -> Any:
+        return call and reader.part_of(call, _reading(call, values.__getitem__))
+
+    block = part(span.block)
+    if span.residual is None:
+        return [mlp(values[span.x], **{f.name: getattr(block, f.name) for f in fields(block)})]
+    r, y = layer(
+        values[span.x],
+        values[span.residual],
+        out_proj=part(span.out_proj),
+        norm=part(span.norm),
+        block=block,
+        next_norm=part(span.next_norm),
+        next_proj=tuple(map(part, span.next_proj)) or None,
+    )
+    return [r] if y is None else [r, *y] if span.next_proj else [r, y]
+
+
+def _weights_of(span: Span) -> dict[Node, Tensor]:
+    return {node: tensor for call in span.calls for node, tensor in call.weights.items()}
+
+
+def _kind_of(span: Span) -> Hashable:
+    """Equal for spans that differ only in their weights' values."""
+    steps = [
+        (str(node.target), *(each for each in node.args if isinstance(each, int | float | str)))
+        for node in span.nodes
+    ]
+    layouts = [(each.shape, each.stride(), each.dtype) for each in _weights_of(span).values()]
+    return (*steps, *layouts, *(each is None for each in span.results))
+
+
+def _at(size: int | torch.SymInt, tokens: int) -> int:
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, tokens)))
+
+
+def _probes(span: Span, reader: Reader) -> Iterator[dict[Node, Any]]:
+    # A generator of its own leaves the engine's sampling as it would be without us.
+    generator = torch.Generator().manual_seed(0)
+    scale = reader.probe_size((span.out_proj or span.block).module)
+    sizes = [node for node in inputs_of(span.nodes) if isinstance(value_of(node), torch.SymInt)]
+    for tokens, *deviations in _PROBES:
+        values: dict[Node, Any] = {node: _at(value_of(node), tokens) for node in sizes}
+        for node, deviation in zip(span.activations, deviations, strict=False):
+            fake = value_of(node)
+            noise = torch.randn([_at(each, tokens) for each in fake.shape], generator=generator)
+            values[node] = (scale * deviation * noise).to(fake.device, fake.dtype)
+        yield values | _weights_of(span)
+
+
+def _compare(module: GraphModule, span: Span, reader: Reader, quantized: bool) -> None:
+    """Runs the span's own nodes and tilepipe on the model's weights, and may decline."""
+    for values in _probes(span, reader):
+        ours = _compute(span, reader, values)  # First, as the engine may overwrite its inputs.
+        engine = Interpreter(module, garbage_collect_values=False)
+        engine.env = values
+        for node in span.nodes:
+            values[node] = engine.run_node(node)
+        for result, theirs in zip(ours, span.results, strict=True):
+            if theirs is not None:
+                require_agreement(result, values[theirs], quantized=quantized)
+
+
+def _replace(span: Span, reader: Reader) -> None:
+    nodes, given = span.nodes, [*span.activations, *_weights_of(span)]
+
+    def compute(*values: Tensor) -> list[Tensor]:
+        return _compute(span, reader, dict(zip(given, values, strict=True)))
+
+    # Tracing the public functions keeps the operators' schemas out of this file.
+    with value_of(span.x).fake_mode, torch.no_grad():
+        traced = make_fx(compute)(*map(value_of, given)).graph
+    placeholders = (node for node in traced.nodes if node.op == "placeholder")
+    copies = dict(zip(placeholders, given, strict=True))
+    graph = span.x.graph
+    with graph.inserting_before(nodes[0]):
+        results: Any = graph.graph_copy(traced, copies)
+    for node in set(copies.values()) - set(given):
+        node.meta = {"example_value": node.meta.get("val")}
+    for old, new in zip(span.results, results, strict=True):
+        if old is not None:
+            old.replace_all_uses_with(new)
+    for node in reversed(nodes):
+        graph.erase_node(node)
+
+
+class Rewriter:
+    """Rewrites the graphs of one model, and compares each kind of span once."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.owners = Owners(model)
+        self._objections: dict[Hashable, str | None] = {}
+
+    def rewrite(
+        self, original: GraphModule, reader: Reader, tensor_of: Callable[[Node], object]
+    ) -> tuple[GraphModule, list[Outcome]]:
+        """Leaves `original` as it is. `tensor_of` gives what a placeholder will be called with."""
+        module = copy.deepcopy(original)
+        read_sizes_from_placeholders(module.graph)
+        given = {node: tensor_of(node) for node in module.graph.nodes if node.op == "placeholder"}
+        weights = {n: t for n, t in given.items() if isinstance(t, Tensor) and self.owners.of(t)}
+        calls = find_calls(module.graph, weights, self.owners, reader.is_collective)
+        with torch.no_grad():
+            spans, outcomes = self._choose(module, calls, reader)
+        # From the end, since a span's result is the next one's residual.
+        for span in reversed(spans):
+            _replace(span, reader)
+        module.graph.lint()  # type: ignore[no-untyped-call, unused-ignore]
+        module.recompile()
+        return module if spans else original, outcomes
+
+    def _choose(
+        self, module: GraphModule, calls: list[Call], reader: Reader
+    ) -> tuple[list[Span], list[Outcome]]:
+        parts, outcomes = {}, []
+        for call in calls:
+            try:
+                if part := reader.part_of(call, _reading(call, call.weights.__getitem__)):
+                    parts[call] = part
+            except Declined as error:
+                outcomes.append(Outcome(call.module, None, str(error)))
+
+        finder, spans = SpanFinder(parts), list[Span]()
+        for block in (call for call, part in parts.items() if isinstance(part, Mlp)):
+            objection = None
+            claimed = {call for span in spans for call in span.calls}
+            for span in (each for each in finder.around(block) if claimed.isdisjoint(each.calls)):
+                if latest := self._objection(module, span, reader, parts):
+                    objection = latest
+                    continue
+                spans.append(span)
+                outcomes.append(Outcome(block.module, "layer" if span.norm else "mlp", objection))
+                break
+            else:
+                reason = objection or "the block has other inputs or results than an MLP"
+                outcomes.append(Outcome(block.module, None, reason))
+        return spans, outcomes
+
+    def _objection(
+        self, module: GraphModule, span: Span, reader: Reader, parts: dict[Call, Part]
+    ) -> str | None:
+        kind = _kind_of(span)
+        if kind not in self._objections:
+            tensors = (each for call in span.calls for each in vars(parts[call]).values())
+            try:
+                _compare(module, span, reader, any(isinstance(t, QuantizedTensor) for t in tensors))
+                self._objections[kind] = None
+            except Exception as error:  # The engine's kernels may raise anything.
+                self._objections[kind] = reason_of(error)
+        return self._objections[kind]

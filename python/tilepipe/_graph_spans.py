@@ -1,0 +1,138 @@
+"""Finds, around an MLP block, the longest run of module calls that one `layer` can replace."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from torch.fx import Node
+
+from tilepipe._graph_calls import Call, outputs_of, value_of
+from tilepipe._parts import Linear, Mlp, Norm
+
+Part = Linear | Norm | Mlp
+_MOST_PROJECTIONS = 4
+
+
+@dataclass(frozen=True)
+class Span:
+    """The calls that play `layer`'s parts. Without a residual, it is one `mlp`."""
+
+    x: Node
+    block: Call
+    results: tuple[Node | None, ...]
+    """What `r` and each `y` replace, or None for one that nothing reads."""
+    residual: Node | None = None
+    out_proj: Call | None = None
+    norm: Call | None = None
+    next_norm: Call | None = None
+    next_proj: tuple[Call, ...] = ()
+    additions: tuple[Node, ...] = ()
+    """Those that no norm's call includes."""
+
+    @property
+    def calls(self) -> list[Call]:
+        calls = (self.out_proj, self.norm, self.block, self.next_norm, *self.next_proj)
+        return [call for call in calls if call is not None]
+
+    @property
+    def nodes(self) -> list[Node]:
+        """In the graph's order."""
+        return sorted([*self.additions, *(node for call in self.calls for node in call.nodes)])
+
+    @property
+    def activations(self) -> list[Node]:
+        return [self.x] if self.residual is None else [self.x, self.residual]
+
+    def is_closed(self) -> bool:
+        """Whether one call, in the place of the first node, can do all that the others see."""
+        nodes = self.nodes
+        others = {user for each in self.activations for user in each.users} - set(nodes)
+        return (
+            set(outputs_of(nodes)) <= set(self.results)
+            and all(each < nodes[0] for each in self.activations)
+            # Such a user might change an input in place.
+            and not any(nodes[0] < user < nodes[-1] for user in others)
+        )
+
+
+def _terms_of(node: Node) -> list[Node]:
+    """Of a sum of two tensors, and otherwise none."""
+    terms = [each for each in node.all_input_nodes if isinstance(value_of(each), Tensor)]
+    return terms if node.target is operator.add and len(terms) == 2 else []
+
+
+def _results_of(norm: Call) -> tuple[Node | None, Node | None]:
+    """The normalised value, and the sum if the norm also adds the residual."""
+    weighted = set(norm.weights)
+    for node in norm.nodes:
+        if weighted.intersection(node.all_input_nodes):
+            weighted.add(node)
+
+    def is_sum(node: Node) -> bool:
+        # One operator that does both returns the sum second.
+        return node not in weighted or (node.target is operator.getitem and node.args[1:] == (1,))
+
+    return (
+        next((node for node in norm.outputs if not is_sum(node)), None),
+        next((node for node in norm.outputs if is_sum(node)), None),
+    )
+
+
+class SpanFinder:
+    def __init__(self, parts: Mapping[Call, Part]) -> None:
+        self._norms = [call for call, part in parts.items() if isinstance(part, Norm)]
+        self._linears = [
+            call
+            for call, part in parts.items()
+            if isinstance(part, Linear) and len(call.inputs) == len(call.outputs) == 1
+        ]
+
+    def around(self, block: Call) -> Iterator[Span]:
+        """Longest first. The last is the block alone."""
+        if len(block.inputs) != 1 or len(block.outputs) != 1:
+            return
+        alone = Span(block.inputs[0], block, (block.outputs[0],))
+        layers = (span for head, r in self._heads(alone) for span in self._tails(head, r))
+        yield from filter(Span.is_closed, (*layers, alone))
+
+    def _heads(self, alone: Span) -> Iterator[tuple[Span, Node]]:
+        """Each way to begin, with the residual that the block's result must be added to."""
+        for norm in self._norms:
+            normed, r = _results_of(norm)
+            if normed is not alone.x:
+                continue
+            terms, span = norm.inputs, replace(alone, norm=norm)
+            if len(terms) == 1:
+                r = terms[0]
+                terms, span = _terms_of(r), replace(span, additions=(r,))
+            if r is None or len(terms) != 2:
+                return
+            for x, residual in (terms, terms[::-1]):
+                for linear in self._linears:
+                    if linear.outputs == [x]:
+                        head = replace(span, x=linear.inputs[0], out_proj=linear)
+                        yield replace(head, residual=residual), r
+            yield replace(span, x=terms[0], residual=terms[1]), r
+
+    def _tails(self, head: Span, r: Node) -> Iterator[Span]:
+        terms = {r, *head.block.outputs}
+        for norm in self._norms:
+            if set(norm.inputs) == terms:
+                yield from self._with_norm(head, norm, _results_of(norm)[1])
+        for total in r.users:
+            if set(_terms_of(total)) == terms:
+                span = replace(head, additions=(*head.additions, total), results=(total,))
+                for norm in self._norms:
+                    if norm.inputs == [total]:
+                        yield from self._with_norm(span, norm, total)
+                yield span
+
+    def _with_norm(self, span: Span, norm: Call, r: Node | None) -> Iterator[Span]:
+        normed = _results_of(norm)[0]
+        span = replace(span, next_norm=norm, results=(r, normed))
+        linears = tuple(call for call in self._linears if call.inputs == [normed])
+        if 0 < len(linears) <= _MOST_PROJECTIONS:
+            results = (r, *(call.outputs[0] for call in linears))
+            yield replace(span, next_proj=linears, results=results)
+        yield span

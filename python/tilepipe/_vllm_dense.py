@@ -1,0 +1,140 @@
+"""Puts `layer` and `mlp` into the graphs that vLLM compiles for few tokens.
+
+vLLM traces a model once, cuts the graph at each attention call, and compiles every piece for each
+range of token counts. We add a range, and rewrite only that one's pieces. So larger batches run
+the very code that they would run without us.
+"""
+
+import functools
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+from weakref import WeakSet
+
+from torch import nn
+from torch.fx import GraphModule
+from vllm import envs
+from vllm.compilation.backends import VllmBackend
+from vllm.config import CompilationMode
+
+from tilepipe._agreement import reason_of
+from tilepipe._graph_calls import value_of
+from tilepipe._graph_rewrite import Rewriter
+from tilepipe._vllm_limits import Limits
+from tilepipe._vllm_modules import ModuleReader, is_block, most_tokens
+
+# vLLM hashes `additional_config` into the key of its compile cache.
+_KEY = "tilepipe_graphs"
+_UNSEEN = "left to vLLM, as only blocks in the compiled graph are taken"
+
+
+def _fingerprint(limits: Limits) -> str:
+    """Of all that decides what a rewritten graph holds."""
+    digest = hashlib.sha256(repr(limits).encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _watch_backends() -> WeakSet["DenseBlocks"]:
+    """The models whose graphs are rewritten. It must not keep a stopped engine's weights alive."""
+    models, original = WeakSet[DenseBlocks](), VllmBackend.__call__
+
+    @functools.wraps(original)
+    def call(backend: Any, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        # Under any other key, a stock engine could load our graph from the cache.
+        key, manager = backend.vllm_config.additional_config, backend.compiler_manager
+        ours = next((each for each in models if each.config.additional_config is key), None)
+        if ours is None or backend.is_encoder:
+            return original(backend, graph, inputs)
+        with patch.object(manager, "compile", ours.compiler(manager.compile, graph, inputs)):
+            return original(backend, graph, inputs)
+
+    VllmBackend.__call__ = call
+    return models
+
+
+class DenseBlocks:
+    """The MLP blocks of a model that is loaded, but not yet compiled."""
+
+    def __init__(self, config: Any, model: nn.Module, limits: Limits) -> None:
+        self.config, self._limits, self._rewriter = config, limits, Rewriter(model)
+        self._blocks: list[Any] = [module for module in model.modules() if is_block(module)]
+        self._outcomes: dict[nn.Module, str] = {}
+        self._notes: Path | None = None
+        self._was_compiled = False
+        self._default = _UNSEEN
+        ends = {most_tokens(block.gate_up_proj, limits) for block in self._blocks} - {0}
+        self._most_tokens = max(ends, default=0)
+        if config.compilation_config.mode != CompilationMode.VLLM_COMPILE:
+            self._default = "left to vLLM, as it does not compile this model piecewise"
+        elif not ends:
+            self._default = "left to vLLM, as the limit is 0 tokens"
+        else:
+            self._attach(ends)
+
+    def _attach(self, ends: set[int]) -> None:
+        config, compilation = self.config, self.config.compilation_config
+        known = compilation.compile_ranges_endpoints
+        endpoints = sorted({*known, *(end for end in ends if end < max(known))})
+        config.additional_config = config.additional_config | {_KEY: _fingerprint(self._limits)}
+        compilation.compile_ranges_endpoints = endpoints
+        key = json.dumps([config.compile_factors(), config.parallel_config.rank], default=str)
+        name = hashlib.sha256(key.encode()).hexdigest()
+        self._notes = Path(envs.VLLM_CACHE_ROOT, "tilepipe", f"{name}.json")
+        _watch_backends().add(self)
+
+    def compiler(
+        self, compile_piece: Callable[..., Any], whole: GraphModule, inputs: Sequence[Any]
+    ) -> Callable[..., Any]:
+        """A `compile_piece` that first rewrites those pieces of `whole` that serve few tokens."""
+        # A piece's placeholders share their fake tensors with those of the whole graph.
+        placeholders = (node for node in whole.graph.nodes if node.op == "placeholder")
+        given = {id(value_of(node)): each for node, each in zip(placeholders, inputs, strict=False)}
+        # vLLM passes fake inputs when it only puts cached pieces together again.
+        self._was_compiled |= any(map(self._rewriter.owners.of, inputs))
+
+        def compile_rewritten(piece: GraphModule, *arguments: Any, **keywords: Any) -> Any:
+            try:
+                if (tokens := keywords["compile_range"].end) <= self._most_tokens:
+                    piece = self._rewritten(piece, tokens, given)
+            except Exception as error:  # The piece is still whole, so vLLM can go on.
+                self._default = f"left to vLLM, as {reason_of(error)}"
+            return compile_piece(piece, *arguments, **keywords)
+
+        return compile_rewritten
+
+    def _rewritten(self, piece: GraphModule, tokens: int, given: dict[int, Any]) -> GraphModule:
+        reader = ModuleReader(self._limits, tokens)
+        piece, outcomes = self._rewriter.rewrite(
+            piece, reader, lambda n: given.get(id(value_of(n)))
+        )
+        # Ranges come in rising order, so a block's last success has its highest token count.
+        for each in outcomes:
+            if each.operation is None:
+                self._outcomes.setdefault(each.block, f"left to vLLM, as {each.reason}")
+            else:
+                note = f" (a longer span was left, as {each.reason})" if each.reason else ""
+                self._outcomes[each.block] = f"`{each.operation}` up to {tokens} tokens{note}"
+        return piece
+
+    def outcomes(self) -> Counter[str]:
+        """How many blocks met each fate. Ask once vLLM has compiled, or loaded from its cache."""
+        counts = Counter(self._outcomes.get(block, self._default) for block in self._blocks)
+        if self._notes is None:
+            return counts
+        # A cached graph is not rewritten again, so the run that compiled it leaves a note.
+        if not self._was_compiled:
+            with suppress(OSError, ValueError):
+                return Counter(json.loads(self._notes.read_text()))
+            return Counter({"as in vLLM's cached graph, if it has one": len(self._blocks)})
+        with suppress(OSError):
+            self._notes.parent.mkdir(parents=True, exist_ok=True)
+            self._notes.write_text(json.dumps(counts))
+        return counts

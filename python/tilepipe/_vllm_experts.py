@@ -1,0 +1,126 @@
+"""Runs `moe` for the routed experts of large batches.
+
+vLLM calls its experts from an opaque operator, so Python sees the true token count. The router,
+the shared experts and the collectives lie outside the method that we wrap, and stay vLLM's.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+from tilepipe._agreement import Declined, reason_of, require_agreement
+from tilepipe._experts import moe
+from tilepipe._quantized_tensor import QuantizedTensor
+from tilepipe._vllm_limits import Limits
+from tilepipe._vllm_weights import probe_size, weight_of
+
+# Others reorder the weights, or have not been timed against. The CPU's are for tests.
+_KERNELS = ("TritonExperts", "CPUUnquantizedExperts", "CPUExpertsFp8")
+_WITHOUT_DISPATCH = "MoEPrepareAndFinalizeNoDPEPModular"
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+
+def _require_plain(layer: Any) -> None:
+    method = layer.quant_method
+    kernel = method.moe_kernel
+    if (name := type(kernel.fused_experts if kernel else method).__name__) not in _KERNELS:
+        raise Declined(f"the kernel is {name}, and only --moe-backend triton is replaced")
+    if layer.moe_config.dp_size > 1 or type(kernel.prepare_finalize).__name__ != _WITHOUT_DISPATCH:
+        raise Declined("the ranks exchange tokens")
+    if layer.activation.value not in _ACTIVATIONS:
+        raise Declined(f"the activation is {layer.activation.value}")
+    if layer.apply_router_weight_on_input:
+        raise Declined("the router's weights multiply the input")
+    config = method.moe_quant_config
+    if (config.gemm1_clamp_limit, config.gemm1_alpha, config.gemm1_beta) != (None, None, None):
+        raise Declined("the gate is clamped or scaled")
+    if config.block_shape and layer.w2_weight.shape[-1] % 64:
+        raise Declined("FP8 blocks need a width that is a multiple of 64")
+
+
+def run_experts(layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    """This rank's share. It looks every tensor up anew, since a reload may rebind them."""
+    config = layer.quant_method.moe_quant_config
+    if layer.expert_map is not None:
+        # A padding row's -1 would otherwise index the last expert.
+        ids = torch.where(ids < 0, -1, layer.expert_map[ids])
+    return moe(
+        x,
+        weight_of(layer.w13_weight, config.w1_scale),
+        weight_of(layer.w2_weight, config.w2_scale),
+        ids,
+        weights,
+        activation=layer.activation.value,
+        gate_up_bias=config.w1_bias,
+        down_bias=config.w2_bias,
+    )
+
+
+def _compare(layer: Any, config: Any, tokens: int) -> None:
+    generator, device = torch.Generator().manual_seed(0), layer.w13_weight.device
+    scores = torch.randn(tokens, layer.global_num_experts, generator=generator).softmax(-1)
+    weights, ids = scores.topk(layer.moe_config.experts_per_token)
+    weights, ids = weights.to(device), ids.to(device, torch.int32)
+    quantization = layer.quant_method.moe_quant_config
+    x = torch.randn(tokens, layer.w13_weight.shape[-1], generator=generator)
+    x = (probe_size(quantization.a1_scale) * x).to(device, config.model_config.dtype)
+    ours = run_experts(layer, x, weights, ids)
+    with set_forward_context(None, config, num_tokens=tokens):
+        theirs = layer.forward_modular(x, weights, ids)
+    quantized = isinstance(weight_of(layer.w13_weight, quantization.w1_scale), QuantizedTensor)
+    require_agreement(ours, theirs, quantized=quantized)
+
+
+def _take(layer: Any, min_tokens: int) -> None:
+    engine = layer.forward_modular
+
+    def forward(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *rest: Any, **more: Any) -> Any:
+        # A trace would keep one side of this choice for every token count.
+        if torch.compiler.is_compiling() or len(x) < min_tokens:
+            return engine(x, topk_weights, topk_ids, *rest, **more)
+        return run_experts(layer, x, topk_weights, topk_ids)
+
+    layer.forward_modular = forward
+
+
+def _kind_of(layer: Any) -> Hashable:
+    layouts = tuple((each.shape, each.stride(), each.dtype) for each in layer.parameters(False))
+    method = layer.quant_method.method_name
+    return method, layer.activation, layer.moe_config.experts_per_token, layouts
+
+
+@torch.no_grad()
+def take_experts(config: Any, model: nn.Module, limits: Limits) -> Counter[str]:
+    """Returns how many layers met each fate."""
+    tokens = max(limits.experts_min_tokens, 1)
+    counts, objections = Counter[str](), dict[Hashable, str | None]()
+
+    def objection(layer: Any) -> str | None:
+        kind = None
+        try:
+            if config.scheduler_config.max_num_batched_tokens < tokens:
+                raise Declined(f"no batch reaches {tokens} tokens")
+            _require_plain(layer)
+            if (kind := _kind_of(layer)) not in objections:
+                # vLLM locks its workspace at the largest size that it has seen, and its largest
+                # batches now come to us. This call sizes it for all those that stay.
+                _compare(layer, config, tokens)
+                objections[kind] = None
+        except Exception as error:  # The engine's kernels may raise anything.
+            objections[kind] = reason_of(error)
+        return objections[kind]
+
+    for layer in model.modules():
+        if not isinstance(layer, RoutedExperts):
+            continue
+        if reason := objection(layer):
+            counts[f"left to vLLM, as {reason}"] += 1
+        else:
+            _take(layer, tokens)
+            counts[f"`moe` from {tokens} tokens"] += 1
+    return counts

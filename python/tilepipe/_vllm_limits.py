@@ -1,0 +1,55 @@
+"""Where tilepipe is faster than vLLM's own path. Everywhere else, that path runs."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from tilepipe._agreement import Declined
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The defaults are where the kernels alone win on an H100."""
+
+    dense_max_tokens: int = 64
+    dense_fp8_max_tokens: int = 32
+    experts_min_tokens: int = 1024
+    # The CPU back end is there to test with, and is slower than any engine.
+    allow_cpu: bool = False
+
+
+def limits_of(config: Any) -> Limits:
+    """With the changes in vLLM's `additional_config["tilepipe"]`."""
+    if not isinstance(config.additional_config, dict):
+        raise Declined("additional_config is no dict, so the compile cache cannot tell us apart")
+    given = config.additional_config.get("tilepipe", {})
+    kinds = {name: type(default) for name, default in asdict(Limits()).items()}
+    if not isinstance(given, dict) or any(
+        type(value) is not kinds.get(name) or value < 0 for name, value in given.items()
+    ):
+        wanted = ", ".join(f"{name} ({kind.__name__})" for name, kind in kinds.items())
+        raise Declined(f"its settings are {given!r}, but may only be {wanted}, and not negative")
+    return Limits(**given)
+
+
+def require_suitable(config: Any, device: torch.device, limits: Limits) -> None:
+    """Declines an engine in which no layer at all may be taken."""
+    from vllm import envs
+
+    if envs.VLLM_BATCH_INVARIANT:
+        raise Declined("VLLM_BATCH_INVARIANT is set, and its results depend on the batch")
+    if config.lora_config is not None:
+        raise Declined("LoRA is enabled, and it would bypass the adapters")
+    if config.model_config.dtype not in (torch.bfloat16, torch.float16):
+        raise Declined(f"the model is {config.model_config.dtype}, not BF16 or FP16")
+    offload = config.offload_config
+    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+        raise Declined("weights are offloaded")
+    if config.parallel_config.enable_elastic_ep:
+        raise Declined("elastic expert parallelism replaces layers while serving")
+    if device.type == "cuda":
+        if torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
+            raise Declined(f"it is only faster on Hopper, not {torch.cuda.get_device_name(device)}")
+    elif not (device.type == "cpu" and limits.allow_cpu):
+        raise Declined(f"it is only faster on Hopper, not on the {device.type}")

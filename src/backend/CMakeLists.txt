@@ -1,0 +1,7 @@
+tilepipe_add_part(backend backend.cpp buffer.cpp gpus.cpp)
+add_subdirectory(cpu)
+if(TILEPIPE_HAS_CUDA)
+  add_subdirectory(cuda)
+else()
+  target_sources(tilepipe_backend PRIVATE no_gpu.cpp)
+endif()

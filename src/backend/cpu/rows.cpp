@@ -1,0 +1,94 @@
+#include "backend/cpu/rows.hpp"
+
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "core/fp8.hpp"
+#include "core/number_format.hpp"
+
+namespace tilepipe::cpu {
+
+namespace {
+
+std::vector<float> row_of(DType dtype, const ConstMatrix& view, std::int64_t row) {
+  std::vector<float> values(view.columns);
+  for (std::int64_t i = 0; i < view.columns; ++i)
+    values[i] = to_float(dtype, *element(view, row, i));
+  return values;
+}
+
+/// It does nothing without a weight.
+void apply_norm(DType dtype, const Norm& norm, std::vector<float>& values) {
+  const auto* weight = static_cast<const std::uint16_t*>(norm.weight.data);
+  if (weight == nullptr) return;
+  float squares = 0;
+  for (const float value : values) squares += value * value;
+  const float scale = 1 / std::sqrt(squares / static_cast<float>(values.size()) + norm.eps);
+  for (float& value : values) value = value * scale * (to_float(dtype, *weight++) + norm.offset);
+}
+
+}  // namespace
+
+void store_token_row(std::span<const float> values, DType dtype, const Matrix& target,
+                     const TokenScales& scales, std::int64_t row, std::int64_t first_column) {
+  const std::int64_t start = row * target.row_stride + first_column;
+  if (scales.data == nullptr) {
+    std::uint16_t* next = static_cast<std::uint16_t*>(target.data) + start;
+    for (const float value : values) *next++ = from_float(dtype, value);
+    return;
+  }
+  std::uint8_t* next = static_cast<std::uint8_t*>(target.data) + start;
+  for (std::int64_t block = first_column / kTokenScaleValues; !values.empty(); ++block) {
+    const auto own = values.first(smaller(values.size(), kTokenScaleValues));
+    float peak = 0;
+    for (const float value : own) peak = std::fmax(peak, std::fabs(value));
+    const float scale = fp8::token_scale(peak);
+    scales.data[block * scales.stride + row] = scale;
+    for (const float value : own) *next++ = fp8::encode(Fp8Format::kE4M3, value * (1 / scale));
+    values = values.subspan(own.size());
+  }
+}
+
+void normalize(DType dtype, const RowNorm& norm, std::int64_t first_row, int count) {
+  for (std::int64_t row = first_row; row < smaller(first_row + count, norm.source.rows); ++row) {
+    std::vector<float> values = row_of(dtype, norm.source, row);
+    apply_norm(dtype, {{norm.weight}, norm.eps, norm.offset}, values);
+    store_token_row(values, dtype, norm.target, norm.scales, row, 0);
+  }
+}
+
+void add_norm(DType dtype, const AddNorm& operands, int token, bool is_poisoned) {
+  std::vector<float> values(operands.input.columns, std::numeric_limits<float>::quiet_NaN());
+  if (!is_poisoned) {
+    values = row_of(dtype, operands.input, token);
+    apply_norm(dtype, operands.branch_norm, values);
+    for (std::int64_t i = 0; i < operands.residual.columns; ++i)
+      values[i] += to_float(dtype, *element(operands.residual, token, i));
+  }
+  if (operands.out.data != nullptr) store_token_row(values, dtype, operands.out, {}, token, 0);
+  if (operands.normed.data == nullptr) return;
+  apply_norm(dtype, operands.norm, values);
+  store_token_row(values, dtype, operands.normed, {}, token, 0);
+}
+
+void combine(const LaunchRequest& request, const CombineItem& item, bool is_ready) {
+  const ExpertSchedule& schedule = request.experts->schedule;
+  const Choices& choices = request.experts->operands.choices;
+  const Chain& chain = request.bound.chain;
+
+  std::vector<float> accumulators(item.columns,
+                                  is_ready ? 0 : std::numeric_limits<float>::quiet_NaN());
+  for (int choice = 0; choice < schedule.top_k && is_ready; ++choice) {
+    const int row = schedule.routing.places[item.token * schedule.top_k + choice].row;
+    if (row < 0) continue;
+    const float weight = choices.weight(
+        item.token, choice, [&](std::uint16_t bits) { return to_float(chain.dtype, bits); });
+    const std::uint16_t* result = element(request.bound.outputs[1], row, item.first_column);
+    for (int i = 0; i < item.columns; ++i)
+      accumulators[i] += weight * to_float(chain.dtype, result[i]);
+  }
+  store_token_row(accumulators, chain.dtype, chain.out, {}, item.token, item.first_column);
+}
+
+}  // namespace tilepipe::cpu

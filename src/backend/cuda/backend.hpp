@@ -1,0 +1,18 @@
+// The GPU back ends. Each function queues work on the call's stream, whose GPU must be current.
+#pragma once
+
+#include "backend/actions.hpp"
+#include "plan/decode_planner.hpp"
+
+namespace tilepipe::gpu {
+
+void run(const Action& action, const Execution& execution);
+void launch_hopper(const LaunchRequest& request);
+/// It takes no links and no quantised weights.
+void launch_portable(const LaunchRequest& request);
+void launch_decode(const DecodeLaunch& request);
+/// With the whole GPU. It need not be current.
+Residency decode_residency(int ordinal);
+void sort_by_expert(const ExpertSort& sort, const Execution& execution);
+
+}  // namespace tilepipe::gpu

@@ -1,0 +1,146 @@
+// The role that draws a cluster's tickets, and posts them to all of its blocks.
+#pragma once
+
+#include "kernels/decode/flag_watcher.cuh"
+#include "plan/adaptive_tickets.hpp"
+
+namespace tilepipe::kernels::decode {
+
+/// One thread of the cluster's first block uses it.
+template <typename Block>
+class TicketQueue {
+ public:
+  TILEPIPE_DEVICE TicketQueue(const Block& block, AdaptiveTickets& source)
+      : block_(block), source_(source) {}
+
+  /// Returns the next ticket, unless this was kNoTicket.
+  TILEPIPE_DEVICE int post(int ticket) {
+    auto& shared = block_.shared;
+    (slot_ - kQueueSlots).wait(shared.ticket_read);
+    const auto message = std::uint64_t{source_.epoch()} << 32 | static_cast<std::uint32_t>(ticket);
+#pragma unroll 1
+    for (int rank = 0; rank < block_.schedule().cluster_size; ++rank) {
+      shared.ticket_posted[slot_.place].arrive_expecting_in(rank, sizeof(message));
+      ptx::send_to(rank, &shared.tickets[slot_.place], message, shared.ticket_posted[slot_.place]);
+    }
+    if (ticket == kNoTicket) return ticket;
+    // Drawing no earlier than the loader asks keeps the work with whoever is free first.
+    if (!source_.is_round_robin()) shared.ticket_wanted.wait(count_);
+    ++count_;
+    slot_ = slot_ + 1;
+    return source_.next();
+  }
+
+  /// The block must outlast the others' arrivals at it.
+  TILEPIPE_DEVICE void drain() const {
+#pragma unroll 1
+    for (int age = kQueueSlots - 1; age > 0; --age) (slot_ - age).wait(block_.shared.ticket_read);
+  }
+
+ private:
+  const Block& block_;
+  AdaptiveTickets& source_;
+  Cursor<kQueueSlots> slot_;
+  std::uint32_t count_ = 0;
+};
+
+/// As find_active() on the host, into the block's own shared memory.
+TILEPIPE_DEVICE void list_active_experts(const auto& block) {
+  const ExpertParameters& parameters = block.experts();
+  auto& shared = block.shared;
+  const int lane = block.lane;
+  if (lane < kMaxDecodeExperts / 32) shared.chosen[lane] = 0;
+  __syncwarp();
+  const auto top_k = static_cast<unsigned>(parameters.choices.ids.columns);
+#pragma unroll 2
+  for (unsigned slot = lane; slot < block.schedule().tokens * top_k; slot += 32) {
+    const int id = parameters.choices.expert(slot / top_k, slot % top_k, parameters.experts);
+    if (id >= 0) atomicOr(&shared.chosen[id / 32], 1U << (id % 32));
+  }
+  __syncwarp();
+  int count = 0;
+#pragma unroll 4
+  for (int first = 0; first < parameters.experts; first += 32) {
+    const std::uint32_t bits = shared.chosen[first / 32];
+    if ((bits >> lane & 1) != 0)
+      shared.active.ids[count + __popc(bits & ((1U << lane) - 1))] = first + lane;
+    count += __popc(bits);
+  }
+  shared.active.count = count;
+  __syncwarp();
+}
+
+/// With one list, the cluster's blocks agree on their tasks even after a missed deadline.
+TILEPIPE_DEVICE void share_active_experts(const auto& block) {
+  auto& shared = block.shared;
+  auto* words = reinterpret_cast<std::uint64_t*>(&shared.active);
+  const int count =
+      ceil_div(static_cast<int>(sizeof(int) + shared.active.count * sizeof(std::int16_t)), 8);
+  shared.experts_known.arrive_if(block.lane == 0);
+#pragma unroll 1
+  for (int rank = 1; rank < block.schedule().cluster_size; ++rank) {
+    if (block.is_poisoned()) ptx::store_in(rank, &shared.poisoned, 1, block.lane == 0);
+    if (block.lane == 0) shared.experts_known.arrive_expecting_in(rank, 8 * count);
+    __syncwarp();
+#pragma unroll 1
+    for (int word = block.lane; word < count; word += 32)
+      ptx::send_to(rank, words + word, words[word], shared.experts_known);
+  }
+  __syncwarp();
+}
+
+/// Draws on past the tiles of empty slots.
+TILEPIPE_DEVICE int skip_empty(const auto& block, AdaptiveTickets& source, int ticket) {
+  const DecodeSchedule& schedule = block.schedule();
+#pragma unroll 1
+  for (; ticket != kNoTicket; ticket = source.next()) {
+    const Task work = task(schedule, block.shared.active.count, ticket, 0);
+    if (work.has_tile) break;
+    // A flag that no launch wrote would look published once the epoch has wrapped. After a miss the
+    // slot may not be empty, and its readers must miss too.
+    const int first = block.is_poisoned() ? -1 : published_flag(schedule, work);
+#pragma unroll 1
+    for (int owner = 0; first >= 0 && owner < schedule.owners; ++owner)
+      __stcg(block.parameters.signals.flags + first + owner, source.epoch());
+  }
+  return ticket;
+}
+
+/// The warp of the cluster's first block plays it. Its first lane has drawn `ticket` already.
+template <typename Block>
+TILEPIPE_DEVICE void run_scheduler(const Block& block, AdaptiveTickets& source, int ticket) {
+  const DecodeSchedule& schedule = block.schedule();
+  TicketQueue queue(block, source);
+  if constexpr (Block::kHasExperts) {
+#pragma unroll 1
+    while (ticket != kNoTicket && ticket < schedule.first_expert_ticket)
+      ticket = queue.post(ticket);
+    __syncwarp();
+    if (const int first = __shfl_sync(~0U, ticket, 0); first != kNoTicket) {
+      ptx::wait_for_earlier_kernels();
+      const Assignment waiting{task(schedule, first, 0), first,
+                               __shfl_sync(~0U, source.epoch(), 0)};
+      FlagWatcher(block).await_columns(waiting, schedule.choosing_stage, INT_MAX);
+      // A choice that missed its input has NaN weights, but a map may leave all of them out.
+      if (block.experts().choices.has_map &&
+          observe(block.parameters.signals.header->abandoned) == waiting.epoch) {
+        block.shared.poisoned = 1;
+      }
+      list_active_experts(block);
+      ticket = skip_empty(block, source, ticket);
+      __syncwarp();
+      // A block that gets no further task would leave while the list is on its way.
+      if (__shfl_sync(~0U, ticket, 0) != kNoTicket) share_active_experts(block);
+    }
+  }
+  if (block.lane != 0) return;
+#pragma unroll 1
+  for (;;) {
+    const int next = queue.post(ticket);
+    if (ticket == kNoTicket) break;
+    ticket = Block::kHasExperts ? skip_empty(block, source, next) : next;
+  }
+  queue.drain();
+}
+
+}  // namespace tilepipe::kernels::decode

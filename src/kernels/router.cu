@@ -1,0 +1,130 @@
+#include "kernels/common/choose_experts.cuh"
+#include "kernels/ptx/mma.cuh"
+#include "kernels/router.hpp"
+
+namespace tilepipe::kernels {
+namespace {
+
+constexpr int kRouterWarps = 8;
+constexpr int kRouterThreads = 32 * kRouterWarps;
+/// A block's tokens, its experts, and the columns that a warp takes at a time.
+constexpr int kLogitTile = 32;
+
+/// Rows past the end repeat the last, and columns past it are zeros.
+__device__ __forceinline__ void load_masked(const ConstMatrix& view, std::int64_t row, int column,
+                                            ptx::Fragment& words) {
+  const int left = static_cast<int>(view.columns) - column;
+  const auto* first = static_cast<const std::uint16_t*>(view.data) +
+                      smaller(row, view.rows - 1) * view.row_stride + (left > 0 ? column : 0);
+  const uint4 piece = __ldcg(reinterpret_cast<const uint4*>(first));
+  const std::uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    words[i] = pairs[i] & (left > 2 * i + 1 ? ~0U : left > 2 * i ? 0xFFFFU : 0U);
+}
+
+/// The warps share out K, the same way at any count of tokens. Both operands go straight to
+/// registers, in an order along K of their own.
+template <DType kDType>
+__global__ __launch_bounds__(kRouterThreads,
+                             1) void logit_kernel(const __grid_constant__ LogitProduct product) {
+  constexpr int kOctets = kLogitTile / 8;
+  __shared__ float partials[kRouterWarps][kLogitTile][kLogitTile + 1];
+  const int warp = threadIdx.x / 32;
+  const int row = threadIdx.x % 32 / 4;
+  const int quarter = threadIdx.x % 4;
+  const std::int64_t first_token = std::int64_t{blockIdx.x} * kLogitTile;
+  const int first_expert = blockIdx.y * kLogitTile;
+  float acc[kOctets / 2][kOctets][4] = {};
+#pragma unroll 2
+  for (std::int64_t k = warp * kLogitTile; k < product.x.columns; k += kRouterWarps * kLogitTile) {
+    const int column = static_cast<int>(k) + quarter * kPieceValues;
+    ptx::Fragment tokens[kOctets];
+    ptx::Fragment weights[kOctets];
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) {
+      load_masked(product.x, first_token + 8 * i + row, column, tokens[i]);
+      load_masked(product.weight, first_expert + 8 * i + row, column, weights[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) {
+      const auto& upper = tokens[i / 2 * 2];
+      const auto& lower = tokens[i / 2 * 2 + 1];
+      const int half = i % 2;
+      const ptx::Fragment rows{upper[2 * half], lower[2 * half], upper[2 * half + 1],
+                               lower[2 * half + 1]};
+#pragma unroll
+      for (int j = 0; j < kOctets; ++j)
+        ptx::multiply_add<kDType>(acc[i / 2][j], rows, weights[j], half);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kOctets * kOctets; ++i) {
+    const int half = i / (4 * kOctets);
+    const int octet = i / 4 % kOctets;
+    partials[warp][16 * half + i / 2 % 2 * 8 + row][8 * octet + 2 * quarter + i % 2] =
+        acc[half][octet][i % 4];
+  }
+  __syncthreads();
+
+  const int lane = threadIdx.x % 32;
+  const int expert = first_expert + lane;
+  if (expert >= product.weight.rows) return;
+  const auto* biases = static_cast<const std::uint16_t*>(product.bias.data);
+  const float bias = biases == nullptr ? 0 : widen(kDType, biases[expert * product.bias.stride]);
+  for (int token = warp; token < smaller(product.x.rows - first_token, kLogitTile);
+       token += kRouterWarps) {
+    float sum = 0;
+#pragma unroll
+    for (int part = 0; part < kRouterWarps; ++part) sum += partials[part][token][lane];
+    product.out.data[(first_token + token) * product.out.stride + expert] = sum + bias;
+  }
+}
+
+__global__ __launch_bounds__(kRouterThreads) void choice_kernel(
+    const __grid_constant__ ExpertChoice choice) {
+  const int token = blockIdx.x * kRouterWarps + threadIdx.x / 32;
+  if (token >= choice.tokens) return;
+  choose_experts<kMaxRoutedExperts>(choice, token, threadIdx.x % 32, /*is_poisoned=*/false);
+}
+
+/// A block for each token.
+__global__ __launch_bounds__(kRouterThreads) void gated_sum_kernel(
+    const __grid_constant__ GatedSum sum) {
+  const AnyElement element(sum.dtype);
+  const std::int64_t token = blockIdx.x;
+  const float share = sigmoid(sum.logits.data[token * sum.logits.stride]);
+  const auto* addend =
+      static_cast<const uint4*>(sum.addend.data) + token * (sum.addend.row_stride / kPieceValues);
+  auto* out = static_cast<uint4*>(sum.out.data) + token * (sum.out.row_stride / kPieceValues);
+  for (std::int64_t piece = threadIdx.x; piece * kPieceValues < sum.out.columns;
+       piece += kRouterThreads) {
+    float values[kPieceValues] = {};
+    add_piece(element, values, out[piece]);
+    add_piece(element, values, addend[piece], share);
+    out[piece] = pack_piece(element, values);
+  }
+}
+
+}  // namespace
+
+cudaError_t launch_router_step(const LogitProduct& product, cudaStream_t stream) {
+  const dim3 blocks(ceil_div(product.x.rows, kLogitTile),
+                    ceil_div(product.weight.rows, kLogitTile));
+  const auto kernel = product.dtype == DType::kBFloat16 ? logit_kernel<DType::kBFloat16>
+                                                        : logit_kernel<DType::kFloat16>;
+  kernel<<<blocks, kRouterThreads, 0, stream>>>(product);
+  return cudaGetLastError();
+}
+
+cudaError_t launch_router_step(const ExpertChoice& choice, cudaStream_t stream) {
+  choice_kernel<<<ceil_div(choice.tokens, kRouterWarps), kRouterThreads, 0, stream>>>(choice);
+  return cudaGetLastError();
+}
+
+cudaError_t launch_router_step(const GatedSum& sum, cudaStream_t stream) {
+  gated_sum_kernel<<<static_cast<unsigned>(sum.out.rows), kRouterThreads, 0, stream>>>(sum);
+  return cudaGetLastError();
+}
+
+}  // namespace tilepipe::kernels

@@ -1,0 +1,134 @@
+// Lowers the operations whose GEMMs differ in their rows: moe and grouped_gemm.
+#include <algorithm>
+
+#include "core/view.hpp"
+#include "program/lowering.hpp"
+
+namespace tilepipe {
+namespace {
+
+/// Room for both layers' sorted rows.
+BoundChain bind_sorted_rows(const Chain& chain, const ExpertShape& shape, Arena& arena) {
+  BoundChain bound{chain, shape.chain, {}, nullptr};
+  const std::int64_t rows = most_sorted_rows(shape);
+  for (int layer = 0; layer < 2; ++layer) {
+    const LayerShape& sizes = shape.chain.layers()[layer];
+    bound.outputs[layer] =
+        arena.take_matrix(rows, sizes.outputs, sizes.quantizes_output ? 1 : kElementBytes);
+    if (sizes.quantizes_output)
+      bound.output_scales[layer] = take_token_scales(arena, rows, sizes.outputs);
+  }
+  return bound;
+}
+
+Routing take_routing(const ExpertShape& shape, Arena& arena) {
+  Routing routing{};
+  const auto take = [&]<typename T>(T*& array, std::int64_t count) {
+    array = static_cast<T*>(arena.take(count * sizeof(T)));
+  };
+  const int blocks = route_blocks(shape.slots());
+  take(routing.row_tiles, 1);
+  // With fewer tokens, tiles are lower and there may be more of them.
+  take(routing.bands,
+       std::min<std::int64_t>(shape.experts, shape.slots()) + shape.slots() / kExpertRowStep);
+  take(routing.token_of_row, most_sorted_rows(shape));
+  take(routing.places, shape.slots());
+  take(routing.counts, blocks > 1 ? blocks * shape.experts : 0);
+  return routing;
+}
+
+}  // namespace
+
+void Lowering::add(const Experts& experts) {
+  if (!execution_.device.is_cpu() && execution_.options.kernel == Kernel::kCublasLt) {
+    refuse(operation_, "kernel is 'cublaslt', which cannot follow a routing that lies on the GPU");
+  }
+  const Matrix& out = experts.chain.out;
+  if (is_empty(out)) return;
+  if (experts.count == 0 || experts.top_k() == 0)
+    return add(Copy{{nullptr, out.rows, out.columns}, out});
+
+  const ExpertShape stored{decode_shape_of(experts.chain), experts.count, experts.top_k()};
+  if (overrides_.plan && overrides_.plan->is_decode && !can_decode(experts, stored))
+    refuse(operation_, "the decode kernel cannot take these experts");
+  const DecodeCandidate few{decode_shape_of(stored), decodes_experts(execution_, experts, stored),
+                            shape_of(experts)};
+  if (const auto plan = decode_plan_for(experts.chain.dtype, few))
+    return add_decode(experts.chain.dtype, *plan, decode_stages(experts, *plan, arena_));
+
+  const StagedExperts staged = stage_operands(experts, takes_quantized(execution_), arena_);
+  dequantizes_ |= !staged.expansions.empty();
+  add_each(staged.expansions);
+  add_each(staged.before);
+  const ExpertShape shape = shape_of(staged.experts);
+  BoundChain bound = bind_sorted_rows(staged.experts.chain, shape, arena_);
+  if (staged.norm) {
+    bound.x_scales = staged.norm->scales;
+    add(RowPass{experts.chain.dtype, *staged.norm});
+  }
+  const Routing routing = take_routing(shape, arena_);
+  const std::optional<Tuned> winner = winner_for(experts.chain.dtype, shape);
+  const Plan plan = winner ? std::get<Plan>(*winner) : plan_for(shape);
+  note_route({.backend = backend_.name, .plan = plan, .tuned = winner.has_value(), .shape = shape});
+
+  const int stages = execution_.options.pipelined ? kExpertStages : 1;
+  for (int first = 0; first < kExpertStages; first += stages) {
+    auto [schedule, by_expert] = make_schedule(shape, plan, first, stages);
+    by_expert.routing = routing;
+    if (first == 0) add(ExpertSort{experts.choices, by_expert});
+    auto request = std::make_unique<LaunchRequest>(LaunchRequest{{}, bound, schedule});
+    request->experts = std::make_unique<ExpertLaunch>(ExpertLaunch{staged.experts, by_expert});
+    add_launch(std::move(request), stages);
+  }
+  if (staged.after) add(*staged.after);
+}
+
+void Lowering::add(std::span<const Chain> groups) {
+  if (!execution_.device.is_cpu() && execution_.options.kernel == Kernel::kCublasLt) {
+    note_route({"cublaslt"});
+    overrides_ = {};
+    const Arena shared = arena_;
+    for (const Chain& group : groups) {
+      add(group);
+      rewind(shared);
+    }
+    return;
+  }
+
+  std::vector<Chain> chains;
+  std::ranges::copy_if(groups, std::back_inserter(chains),
+                       [](const Chain& group) { return !is_empty(group.out); });
+  // Short tiles at the end let the SMs finish together.
+  std::ranges::stable_sort(chains, std::greater(),
+                           [](const Chain& group) { return group.x.columns; });
+  std::vector<ChainShape> shapes;
+  std::vector<Copy> results;
+  for (Chain& chain : chains) {
+    Expansions expansions;
+    expand(chain.layers().front(), chain.dtype, arena_, expansions);
+    dequantizes_ |= !expansions.empty();
+    add_each(expansions);
+    const StagedChain staged = stage_operands(chain, arena_);
+    add_each(staged.before);
+    if (staged.after) results.push_back(*staged.after);
+    chain = staged.chain;
+    shapes.push_back(shape_of(chain));
+  }
+
+  for (std::size_t first = 0; first < chains.size(); first += kMaxGroups) {
+    const std::size_t count = std::min<std::size_t>(kMaxGroups, chains.size() - first);
+    const auto part = std::span<const ChainShape>(shapes).subspan(first, count);
+    const Plan plan = plan_for(part);
+    note_route({.backend = backend_.name, .plan = plan});
+    const auto [schedule, by_group] = make_schedule(part, plan);
+    const std::span own = std::span(chains).subspan(first, count);
+    auto request = std::make_unique<LaunchRequest>(
+        LaunchRequest{{}, {own.front(), part.front(), {}, nullptr}, schedule});
+    request->groups =
+        std::make_unique<GroupLaunch>(GroupLaunch{{own.begin(), own.end()}, by_group});
+    add_launch(std::move(request), /*stages=*/0);
+  }
+  add_each(results);
+}
+
+}  // namespace tilepipe

@@ -1,0 +1,108 @@
+#include "program/prepared_call.hpp"
+
+#include "program/first_use_check.hpp"
+#include "program/relocation.hpp"
+#include "runtime/executor.hpp"
+
+namespace tilepipe {
+namespace {
+
+std::string_view operation_of(const Work& work) {
+  return std::visit(
+      Overloaded{[](const Chain& chain) { return chain.operation; },
+                 [](const LayerCall&) { return std::string_view("layer"); },
+                 [](const Experts&) { return std::string_view("moe"); },
+                 [](std::span<const Chain>) { return std::string_view("grouped_gemm"); }},
+      work);
+}
+
+Chain with_tokens(Chain chain, std::int64_t tokens) {
+  chain.x.rows = chain.out.rows = tokens;
+  if (chain.residual) chain.residual->rows = tokens;
+  return chain;
+}
+
+LayerCall with_tokens(LayerCall call, std::int64_t tokens) {
+  call.x.rows = call.out.rows = tokens;
+  if (call.residual) call.residual->rows = tokens;
+  for (Matrix& next : call.next_out) next.rows = tokens;
+  return call;
+}
+
+Experts with_tokens(Experts experts, std::int64_t tokens) {
+  experts.chain = with_tokens(experts.chain, tokens);
+  experts.choices.ids.rows = experts.choices.weights.rows = tokens;
+  return experts;
+}
+
+}  // namespace
+
+std::size_t workspace_size(const Work& work, const Execution& execution) {
+  const std::size_t own = PreparedCall(work, execution).workspace_bytes();
+  if (!offers_decode(execution)) return own;
+  const auto on_both_kernels = [&](const auto& call, std::int64_t tokens) {
+    const auto few = with_tokens(call, std::min<std::int64_t>(tokens, kMaxDecodeTokens));
+    const auto bytes_on = [&](const auto& each, Kernel kernel) {
+      Execution forced = execution;
+      forced.options.kernel = kernel;
+      return PreparedCall(each, forced).workspace_bytes();
+    };
+    return std::max({own, bytes_on(few, Kernel::kDecode), bytes_on(few, Kernel::kAuto),
+                     bytes_on(call, Kernel::kHopper)});
+  };
+  return std::visit(
+      Overloaded{
+          [&](const Chain& chain) { return on_both_kernels(chain, chain.x.rows); },
+          [&](const LayerCall& call) { return on_both_kernels(call, call.x.rows); },
+          [&](const Experts& experts) { return on_both_kernels(experts, experts.chain.x.rows); },
+          [&](std::span<const Chain>) { return own; }},
+      work);
+}
+
+PreparedCall::PreparedCall(const Work& work, const Execution& execution, const Overrides& overrides)
+    : work_(work), execution_{execution.device, nullptr, {no_workspace()}, execution.options} {
+  Lowering lowering(operation_of(work), program_, execution_, overrides);
+  std::visit(
+      [&]<typename Each>(const Each& each) { lowering.add(std::unwrap_reference_t<Each>(each)); },
+      work);
+  route_ = lowering.route();
+  workspace_bytes_ = lowering.workspace_bytes();
+}
+
+void PreparedCall::run(const Workspace& workspace, CUstream_st* stream) {
+  const auto validate_for = [&](const auto& each) {
+    validate_workspace(each, workspace, workspace_bytes_);
+  };
+  std::visit(Overloaded{[&](const Chain& chain) { validate_for(chain); },
+                        [&](const LayerCall& call) { validate_for(call); },
+                        [&](const Experts& experts) { validate_for(experts); },
+                        [&](std::span<const Chain> groups) {
+                          std::ranges::for_each(groups, validate_for);
+                        }},
+             work_);
+  throw_if_missed();
+  if (program_.empty()) return;
+  if (workspace_bytes_ > 0) {
+    relocate(program_, execution_.workspace.data, workspace.data, workspace_bytes_);
+    execution_.workspace = workspace;
+  }
+  execution_.stream = stream;
+
+  const gpu::CurrentDevice current(execution_.device.gpu);
+  check_first_use(program_);
+  execute(program_, execution_);
+  if (execution_.device.is_cpu()) throw_if_missed();
+}
+
+void run(const Work& work, const Execution& execution, const Overrides& overrides) {
+  PreparedCall call(work, execution, overrides);
+  if (call.workspace_bytes() > execution.workspace.bytes) {
+    // The caller may have sized its workspace before this shape was tuned, or for more tokens.
+    Overrides untuned = overrides;
+    untuned.ignores_tuned_cublaslt = true;
+    call = PreparedCall(work, execution, untuned);
+  }
+  call.run(execution.workspace, execution.stream);
+}
+
+}  // namespace tilepipe

@@ -1,1 +1,0 @@
-tilepipe_add_part(sim call.cpp comparison.cpp engine.cpp launch.cpp node.cpp partitions.cpp timeline.cpp)

@@ -1,0 +1,42 @@
+// A call is lowered once, and then runs with any workspace.
+#include "program/prepared_call.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "measure/random_block.hpp"
+#include "measure/reference.hpp"
+#include "tilepipe/errors.hpp"
+
+namespace tilepipe {
+namespace {
+
+TEST(PreparedCall, RunsAgainInAnotherWorkspace) {
+  const BlockSpec wide{.shape = mlp_shape(9, 136, 264, Activation::kSilu, true), .residual = true};
+  for (const BlockSpec& spec : {wide, quantized(wide, Quantization{Recipe::kFp8Block})}) {
+    const RandomBlock block(Device::cpu(), spec);
+    Chain chain = block.chain(0, 9);
+    chain.x.row_stride = 1;  // So it is copied into the workspace.
+    const SpotCheck reference(Device::cpu(), chain);
+    PreparedCall call(chain, {});
+    Buffer memory(Device::cpu(), 2 * call.workspace_bytes() + 6);
+    auto* const first = static_cast<std::byte*>(memory.data());
+    for (std::byte* workspace : {first + call.workspace_bytes() + 6, first, first + 2}) {
+      memory.fill(0xFF);
+      std::memset(chain.out.data, 0xFF, 9 * chain.out.row_stride * kElementBytes);
+      call.run({workspace, call.workspace_bytes()}, nullptr);
+      EXPECT_LT(reference.error(), reference.limit());
+      const std::span all(first, memory.bytes());
+      EXPECT_TRUE(std::ranges::all_of(all, [&](const std::byte& byte) {
+        return byte == std::byte{0xFF} ||
+               (&byte >= workspace && &byte < workspace + call.workspace_bytes());
+      }));
+    }
+    EXPECT_THROW(call.run({first, call.workspace_bytes() - 1}, nullptr), InvalidArgument);
+  }
+}
+
+}  // namespace
+}  // namespace tilepipe

@@ -1,0 +1,15 @@
+tilepipe_add_tool(
+  checkpoint
+  fp8_weight.cpp
+  host_weight.cpp
+  input_file.cpp
+  json_file.cpp
+  layer_weights.cpp
+  layouts.cpp
+  model_config.cpp
+  npy.cpp
+  output_file.cpp
+  safetensors.cpp
+  stored_float.cpp
+  tensor_store.cpp
+  weight_converter.cpp)
