@@ -1,6 +1,7 @@
 """Times whole transformers models with and without `tilepipe.patch`, and compares their logits.
 
     python scripts/bench_models.py --json models.json
+    python scripts/bench_models.py --models llama-3-8b --phases decode --modes compiled
 
 The models have their published sizes and random BF16 weights. Compiling one is slow, so each
 compiled case has its own process, which reads the same weights through CUDA IPC. They all compile
@@ -19,12 +20,14 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
 from torch import Tensor
 
 import tilepipe
+from tilepipe._graph_replace import replace_span
 
 FORMAT_VERSION = 1
 MIN_ROUNDS = 7
@@ -41,6 +44,15 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "tie_word_embeddings": True,
     },
+    "llama-3-8b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
     "olmoe-1b-7b": {
         "model_type": "olmoe",
         "vocab_size": 50304,
@@ -53,7 +65,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 8,
     },
 }
-TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+TINY = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2}
 
 
 class Case(NamedTuple):
@@ -173,18 +185,21 @@ def prepare(model: Any, case: Case, patched: bool, flags: argparse.Namespace) ->
     torch._dynamo.utils.counters.clear()
     model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
     if patched:
-        report = tilepipe.patch(model)
+        options = tilepipe.Options(kernel="decode") if flags.no_layer else None
+        report = tilepipe.patch(model, options=options)
         if len(report.patched) != model.config.num_hidden_layers:
             raise RuntimeError(str(report))
     sample = (make_prefill if case.phase == "prefill" else make_decode)(model, case, flags)
-    for _ in range(2 if case.mode == "compiled" else 1):
-        sample()
+    with mock.patch("tilepipe._patch_compile.replace_span", wraps=replace_span) as spy:
+        for _ in range(2 if case.mode == "compiled" else 1):
+            sample()
     line = f"{' '.join(case)}, {'patched' if patched else 'unpatched'}: "
     line += f"warm after {time.monotonic() - start:.0f} s"
     if case.mode == "compiled":
         graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
         line += f", {graphs} compiled graphs, {skips} of them without a CUDA graph"
+        line += f", {spy.call_count} blocks compiled to `layer`"
     print(line, flush=True)
     return sample
 
@@ -258,6 +273,8 @@ def parse_flags() -> argparse.Namespace:
     choices = {"models": MODELS, "phases": ("prefill", "decode"), "modes": ("eager", "compiled")}
     for name, values in choices.items():
         parser.add_argument(f"--{name}", nargs="+", choices=values, default=list(values))
+    parser.set_defaults(models=["llama-3.2-1b", "olmoe-1b-7b"])
+    parser.add_argument("--no-layer", action="store_true", help="compiled blocks stay `mlp`")
     parser.add_argument("--tokens", type=int, default=4096, help="of the prefill")
     parser.add_argument("--context", type=int, default=128, help="the tokens before decoding")
     parser.add_argument("--steps", type=int, default=16, help="decoded tokens in one sample")

@@ -30,16 +30,22 @@ def outputs_of(nodes: Iterable[Node]) -> list[Node]:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
-    """One call of a module, up to any collective in it."""
+class Step:
+    """Nodes that may play one part of a `layer`."""
 
-    module: nn.Module
     nodes: list[Node]
     inputs: list[Node]
     """Its activations."""
     outputs: list[Node]
     weights: dict[Node, Tensor]
-    """The placeholders of the model's own tensors that it reads."""
+    """The nodes of the model's own tensors that it reads."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Step):
+    """One call of a module, up to any collective in it."""
+
+    module: nn.Module
     only_delegates: bool
     """Whether submodules do all its work."""
 
@@ -97,5 +103,5 @@ def find_calls(
         if module is not None:
             tensors = [n for n in given if n not in read and isinstance(value_of(n), Tensor)]
             delegates = all(list(node.meta["nn_module_stack"])[-1] != key for node in nodes)
-            calls.append(Call(module, nodes, tensors, outputs_of(nodes), read, delegates))
+            calls.append(Call(nodes, tensors, outputs_of(nodes), read, module, delegates))
     return calls

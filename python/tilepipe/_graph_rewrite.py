@@ -2,13 +2,12 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from tilepipe._agreement import Declined, reason_of, require_agreement
 from tilepipe._graph_calls import (
@@ -19,9 +18,8 @@ from tilepipe._graph_calls import (
     read_sizes_from_placeholders,
     value_of,
 )
+from tilepipe._graph_replace import PartOf, compute, replace_span
 from tilepipe._graph_spans import Part, Span, SpanFinder
-from tilepipe._layer import layer
-from tilepipe._operations import mlp
 from tilepipe._parts import Mlp
 from tilepipe._quantized_tensor import QuantizedTensor
 
@@ -57,38 +55,17 @@ def _reading(call: Call, values: Callable[[Node], Any]) -> Read:
     return lambda tensor: values(placeholders[id(tensor)]) if id(tensor) in placeholders else None
 
 
-def _compute(span: Span, reader: Reader, values: dict[Node, Any]) -> list[Tensor]:
-    """tilepipe's version of `span.results`, from real or fake values of the span's inputs."""
-
-    def part(call: Call | None) -> Any:
-        return call and reader.part_of(call, _reading(call, values.__getitem__))
-
-    block = part(span.block)
-    if span.residual is None:
-        return [mlp(values[span.x], **{f.name: getattr(block, f.name) for f in fields(block)})]
-    r, y = layer(
-        values[span.x],
-        values[span.residual],
-        out_proj=part(span.out_proj),
-        norm=part(span.norm),
-        block=block,
-        next_norm=part(span.next_norm),
-        next_proj=tuple(map(part, span.next_proj)) or None,
-    )
-    return [r] if y is None else [r, *y] if span.next_proj else [r, y]
+def _parts_by(reader: Reader) -> PartOf[Call]:
+    return lambda call, values: reader.part_of(call, _reading(call, values.__getitem__))
 
 
-def _weights_of(span: Span) -> dict[Node, Tensor]:
-    return {node: tensor for call in span.calls for node, tensor in call.weights.items()}
-
-
-def _kind_of(span: Span) -> Hashable:
+def _kind_of(span: Span[Call]) -> Hashable:
     """Equal for spans that differ only in their weights' values."""
     steps = [
         (str(node.target), *(each for each in node.args if isinstance(each, int | float | str)))
         for node in span.nodes
     ]
-    layouts = [(each.shape, each.stride(), each.dtype) for each in _weights_of(span).values()]
+    layouts = [(each.shape, each.stride(), each.dtype) for each in span.weights.values()]
     return (*steps, *layouts, *(each is None for each in span.results))
 
 
@@ -99,7 +76,7 @@ def _at(size: int | torch.SymInt, tokens: int) -> int:
     return int(expression.subs(dict.fromkeys(expression.free_symbols, tokens)))
 
 
-def _probes(span: Span, reader: Reader) -> Iterator[dict[Node, Any]]:
+def _probes(span: Span[Call], reader: Reader) -> Iterator[dict[Node, Any]]:
     # A generator of its own leaves the engine's sampling as it would be without us.
     generator = torch.Generator().manual_seed(0)
     scale = reader.probe_size((span.out_proj or span.block).module)
@@ -110,13 +87,14 @@ def _probes(span: Span, reader: Reader) -> Iterator[dict[Node, Any]]:
             fake = value_of(node)
             noise = torch.randn([_at(each, tokens) for each in fake.shape], generator=generator)
             values[node] = (scale * deviation * noise).to(fake.device, fake.dtype)
-        yield values | _weights_of(span)
+        yield values | span.weights
 
 
-def _compare(module: GraphModule, span: Span, reader: Reader, quantized: bool) -> None:
+def _compare(module: GraphModule, span: Span[Call], reader: Reader, quantized: bool) -> None:
     """Runs the span's own nodes and tilepipe on the model's weights, and may decline."""
     for values in _probes(span, reader):
-        ours = _compute(span, reader, values)  # First, as the engine may overwrite its inputs.
+        # First, as the engine may overwrite its inputs.
+        ours = compute(span, _parts_by(reader), values)
         engine = Interpreter(module, garbage_collect_values=False)
         engine.env = values
         for node in span.nodes:
@@ -124,29 +102,6 @@ def _compare(module: GraphModule, span: Span, reader: Reader, quantized: bool) -
         for result, theirs in zip(ours, span.results, strict=True):
             if theirs is not None:
                 require_agreement(result, values[theirs], quantized=quantized)
-
-
-def _replace(span: Span, reader: Reader) -> None:
-    nodes, given = span.nodes, [*span.activations, *_weights_of(span)]
-
-    def compute(*values: Tensor) -> list[Tensor]:
-        return _compute(span, reader, dict(zip(given, values, strict=True)))
-
-    # Tracing the public functions keeps the operators' schemas out of this file.
-    with value_of(span.x).fake_mode, torch.no_grad():
-        traced = make_fx(compute)(*map(value_of, given)).graph
-    placeholders = (node for node in traced.nodes if node.op == "placeholder")
-    copies = dict(zip(placeholders, given, strict=True))
-    graph = span.x.graph
-    with graph.inserting_before(nodes[0]):
-        results: Any = graph.graph_copy(traced, copies)
-    for node in set(copies.values()) - set(given):
-        node.meta = {"example_value": node.meta.get("val")}
-    for old, new in zip(span.results, results, strict=True):
-        if old is not None:
-            old.replace_all_uses_with(new)
-    for node in reversed(nodes):
-        graph.erase_node(node)
 
 
 class Rewriter:
@@ -169,14 +124,14 @@ class Rewriter:
             spans, outcomes = self._choose(module, calls, reader)
         # From the end, since a span's result is the next one's residual.
         for span in reversed(spans):
-            _replace(span, reader)
+            replace_span(span, _parts_by(reader))
         module.graph.lint()  # type: ignore[no-untyped-call, unused-ignore]
         module.recompile()
         return module if spans else original, outcomes
 
     def _choose(
         self, module: GraphModule, calls: list[Call], reader: Reader
-    ) -> tuple[list[Span], list[Outcome]]:
+    ) -> tuple[list[Span[Call]], list[Outcome]]:
         parts, outcomes = {}, []
         for call in calls:
             try:
@@ -185,7 +140,7 @@ class Rewriter:
             except Declined as error:
                 outcomes.append(Outcome(call.module, None, str(error)))
 
-        finder, spans = SpanFinder(parts), list[Span]()
+        finder, spans = SpanFinder(parts), list[Span[Call]]()
         for block in (call for call, part in parts.items() if isinstance(part, Mlp)):
             objection = None
             claimed = {call for span in spans for call in span.calls}
@@ -202,7 +157,7 @@ class Rewriter:
         return spans, outcomes
 
     def _objection(
-        self, module: GraphModule, span: Span, reader: Reader, parts: dict[Call, Part]
+        self, module: GraphModule, span: Span[Call], reader: Reader, parts: dict[Call, Part]
     ) -> str | None:
         kind = _kind_of(span)
         if kind not in self._objections:

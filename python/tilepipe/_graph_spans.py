@@ -1,39 +1,50 @@
-"""Finds, around an MLP block, the longest run of module calls that one `layer` can replace."""
+"""Finds, around an MLP block, the longest run of steps that one `layer` can replace."""
 
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 from torch import Tensor
 from torch.fx import Node
 
-from tilepipe._graph_calls import Call, outputs_of, value_of
+from tilepipe._graph_calls import Step, outputs_of, value_of
 from tilepipe._parts import Linear, Mlp, Norm
 
 Part = Linear | Norm | Mlp
+AnyStep = TypeVar("AnyStep", bound=Step)
+# With more, `layer` is no faster on an H100 than cuBLAS with fused kernels between.
+MOST_TOKENS, MOST_FP8_TOKENS = 64, 32
 _MOST_PROJECTIONS = 4
 
 
 @dataclass(frozen=True)
-class Span:
+class Span(Generic[AnyStep]):
     """The calls that play `layer`'s parts. Without a residual, it is one `mlp`."""
 
     x: Node
-    block: Call
+    block: AnyStep
     results: tuple[Node | None, ...]
     """What `r` and each `y` replace, or None for one that nothing reads."""
     residual: Node | None = None
-    out_proj: Call | None = None
-    norm: Call | None = None
-    next_norm: Call | None = None
-    next_proj: tuple[Call, ...] = ()
+    out_proj: AnyStep | None = None
+    out_norm: AnyStep | None = None
+    norm: AnyStep | None = None
+    block_norm: AnyStep | None = None
+    next_norm: AnyStep | None = None
+    next_proj: tuple[AnyStep, ...] = ()
     additions: tuple[Node, ...] = ()
     """Those that no norm's call includes."""
 
     @property
-    def calls(self) -> list[Call]:
-        calls = (self.out_proj, self.norm, self.block, self.next_norm, *self.next_proj)
-        return [call for call in calls if call is not None]
+    def calls(self) -> list[AnyStep]:
+        head = self.out_proj, self.out_norm, self.norm
+        tail = self.block_norm, self.next_norm, *self.next_proj
+        return [call for call in (*head, self.block, *tail) if call is not None]
+
+    @property
+    def weights(self) -> dict[Node, Tensor]:
+        return {node: tensor for call in self.calls for node, tensor in call.weights.items()}
 
     @property
     def nodes(self) -> list[Node]:
@@ -62,7 +73,7 @@ def _terms_of(node: Node) -> list[Node]:
     return terms if node.target is operator.add and len(terms) == 2 else []
 
 
-def _results_of(norm: Call) -> tuple[Node | None, Node | None]:
+def _results_of(norm: Step) -> tuple[Node | None, Node | None]:
     """The normalised value, and the sum if the norm also adds the residual."""
     weighted = set(norm.weights)
     for node in norm.nodes:
@@ -79,16 +90,21 @@ def _results_of(norm: Call) -> tuple[Node | None, Node | None]:
     )
 
 
-class SpanFinder:
-    def __init__(self, parts: Mapping[Call, Part]) -> None:
+class SpanFinder(Generic[AnyStep]):
+    """With `branch_norms`, it also takes norms at the branches' ends, as in Gemma 2 and OLMo 2."""
+
+    def __init__(self, parts: Mapping[AnyStep, Part], *, branch_norms: bool = False) -> None:
         self._norms = [call for call, part in parts.items() if isinstance(part, Norm)]
+        self._branch_norms = [
+            norm for norm in self._norms if branch_norms and len(norm.inputs) == 1
+        ]
         self._linears = [
             call
             for call, part in parts.items()
             if isinstance(part, Linear) and len(call.inputs) == len(call.outputs) == 1
         ]
 
-    def around(self, block: Call) -> Iterator[Span]:
+    def around(self, block: AnyStep) -> Iterator[Span[AnyStep]]:
         """Longest first. The last is the block alone."""
         if len(block.inputs) != 1 or len(block.outputs) != 1:
             return
@@ -96,7 +112,7 @@ class SpanFinder:
         layers = (span for head, r in self._heads(alone) for span in self._tails(head, r))
         yield from filter(Span.is_closed, (*layers, alone))
 
-    def _heads(self, alone: Span) -> Iterator[tuple[Span, Node]]:
+    def _heads(self, alone: Span[AnyStep]) -> Iterator[tuple[Span[AnyStep], Node]]:
         """Each way to begin, with the residual that the block's result must be added to."""
         for norm in self._norms:
             normed, r = _results_of(norm)
@@ -106,17 +122,26 @@ class SpanFinder:
             if len(terms) == 1:
                 r = terms[0]
                 terms, span = _terms_of(r), replace(span, additions=(r,))
-            if r is None or len(terms) != 2:
-                return
-            for x, residual in (terms, terms[::-1]):
-                for linear in self._linears:
-                    if linear.outputs == [x]:
-                        head = replace(span, x=linear.inputs[0], out_proj=linear)
-                        yield replace(head, residual=residual), r
-            yield replace(span, x=terms[0], residual=terms[1]), r
+            if r is not None:
+                yield from ((head, r) for head in self._with_terms(span, terms))
+        if self._branch_norms:
+            span = replace(alone, additions=(alone.x,))
+            yield from ((head, alone.x) for head in self._with_terms(span, _terms_of(alone.x)))
 
-    def _tails(self, head: Span, r: Node) -> Iterator[Span]:
-        terms = {r, *head.block.outputs}
+    def _with_terms(self, span: Span[AnyStep], terms: list[Node]) -> Iterator[Span[AnyStep]]:
+        if len(terms) != 2:
+            return
+        for branch, residual in (terms, terms[::-1]):
+            norm = next((each for each in self._branch_norms if each.outputs == [branch]), None)
+            for linear in self._linears:
+                if linear.outputs == (norm.inputs if norm else [branch]):
+                    head = replace(span, x=linear.inputs[0], out_proj=linear, out_norm=norm)
+                    yield replace(head, residual=residual)
+        yield replace(span, x=terms[0], residual=terms[1])
+
+    def _tails(self, head: Span[AnyStep], r: Node) -> Iterator[Span[AnyStep]]:
+        last = next((n for n in self._branch_norms if n.inputs == head.block.outputs), None)
+        head, terms = replace(head, block_norm=last), {r, *(last or head.block).outputs}
         for norm in self._norms:
             if set(norm.inputs) == terms:
                 yield from self._with_norm(head, norm, _results_of(norm)[1])
@@ -126,13 +151,22 @@ class SpanFinder:
                 for norm in self._norms:
                     if norm.inputs == [total]:
                         yield from self._with_norm(span, norm, total)
+                if last:
+                    yield from self._with_projections(span, total, total)
                 yield span
 
-    def _with_norm(self, span: Span, norm: Call, r: Node | None) -> Iterator[Span]:
+    def _with_norm(
+        self, span: Span[AnyStep], norm: AnyStep, r: Node | None
+    ) -> Iterator[Span[AnyStep]]:
         normed = _results_of(norm)[0]
         span = replace(span, next_norm=norm, results=(r, normed))
-        linears = tuple(call for call in self._linears if call.inputs == [normed])
+        yield from self._with_projections(span, r, normed)
+        yield span
+
+    def _with_projections(
+        self, span: Span[AnyStep], r: Node | None, source: Node | None
+    ) -> Iterator[Span[AnyStep]]:
+        linears = tuple(call for call in self._linears if call.inputs == [source])
         if 0 < len(linears) <= _MOST_PROJECTIONS:
             results = (r, *(call.outputs[0] for call in linears))
             yield replace(span, next_proj=linears, results=results)
-        yield span

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 import tilepipe
 from tilepipe._operations import Activation
@@ -21,6 +22,7 @@ from tilepipe._patch_weights import (
     read_weight,
     require_input,
 )
+from tilepipe._torch_private import Tracing, run_while_tracing
 
 _RESULT: Term = ("result",)
 
@@ -125,7 +127,7 @@ def _run_block(block: _Block, layers: list[Any], x: Tensor, options: Options | N
             x * alpha, up, down, activation=block.activation, up_bias=up_bias, options=options
         )
         return y / alpha if down_bias is None else torch.add(down_bias, y, alpha=1 / alpha)
-    return tilepipe.mlp(
+    y = tilepipe.mlp(
         x,
         up,
         down,
@@ -139,6 +141,15 @@ def _run_block(block: _Block, layers: list[Any], x: Tensor, options: Options | N
         alpha=block.alpha,
         up_offset=block.up_offset,
     )
+    if is_dynamo_compiling():
+        run_while_tracing(_offer_for_layer)
+    return y
+
+
+def _offer_for_layer(context: object) -> None:
+    from tilepipe._patch_compile import offer_last_block  # It loads sympy, which takes long.
+
+    offer_last_block(Tracing(context))
 
 
 def _match_block(term: Term, premises: Premises) -> _Block | None:

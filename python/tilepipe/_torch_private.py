@@ -14,8 +14,10 @@ from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Graph, GraphModule
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+are_transforms_active = torch._C._are_functorch_transforms_active
 check_value: Callable[[Any, Callable[[], str]], None] = torch._check_value
 # torch.compiler.disable would import Dynamo at once, which takes seconds.
 disable_dynamo = _disable_dynamo
@@ -79,6 +81,39 @@ def _has_no_values(x: object) -> bool:
     return isinstance(x, Tensor) and (isinstance(x, FakeTensor) or x.is_meta)
 
 
+def is_plain_fake(value: object) -> bool:
+    """Whether a traced value stands for a dense tensor of no subclass."""
+    return type(value) is FakeTensor and value.layout is torch.strided
+
+
+def run_while_tracing(function: Callable[[Any], None]) -> None:
+    """Dynamo calls a global `function` rather than trace it, with what `Tracing` takes."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(function)
+
+
+class Tracing:
+    """The graph that Dynamo is making."""
+
+    def __init__(self, context: Any) -> None:
+        self._output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+        self.graph: Graph = context.graph()
+        self.is_export: bool = self._output.export
+
+    def when_complete(self, edit: Callable[[GraphModule], None]) -> None:
+        """That is before any back end, or its cache, sees the graph."""
+        self._output.add_graph_finalizer(edit)
+
+    def has_marked_sizes(self) -> bool:
+        """Whether `mark_dynamic` was used, after which a guard on a size may be an error."""
+        contexts = (each.symbolic_context for each in self._output.tracked_fakes)
+        rules = (
+            rule for each in contexts for rule in getattr(each, "constraint_sizes", None) or ()
+        )
+        return any(rule is not None and not rule.warn_only for rule in rules)
+
+
 def has_saved_tensor_hooks() -> bool:
     """As in a checkpoint that is not reentrant. Before PyTorch 2.8 there is no way to tell."""
     return _top_saved_tensor_hooks is not None and _top_saved_tensor_hooks(False) is not None
@@ -91,7 +126,7 @@ def has_tangents() -> bool:
 
 def is_transformed() -> bool:
     """By torch.func, or by forward-mode differentiation."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or are_transforms_active()
 
 
 def run_below_autograd(

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from tilepipe._agreement import Declined
+from tilepipe._graph_spans import MOST_FP8_TOKENS, MOST_TOKENS
 
 
 @dataclass(frozen=True)
 class Limits:
     """The defaults are where the kernels alone win on an H100."""
 
-    dense_max_tokens: int = 64
-    dense_fp8_max_tokens: int = 32
+    dense_max_tokens: int = MOST_TOKENS
+    dense_fp8_max_tokens: int = MOST_FP8_TOKENS
     experts_min_tokens: int = 1024
     # The CPU back end is there to test with, and is slower than any engine.
     allow_cpu: bool = False
