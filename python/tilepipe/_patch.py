@@ -116,12 +116,16 @@ def patch(
     filter: Callable[[str, nn.Module], bool] | None = None,
     strict: bool = False,
     quantize: Recipe | None = None,
+    recompute: bool = True,
 ) -> PatchReport:
     """Makes a model's dense MLP blocks call `mlp`, and its experts `moe`.
 
     A block is patched only if its code is proved to compute the same. Each call reads the module's
     own weights, and runs the original forward if the proof no longer holds, as after a LoRA or a
     hook was added. Patching again starts with `unpatch`, and examines every block anew.
+
+    Under torch.compile, with few tokens and no gradient, a dense block and the norms, sums and
+    projections around it become one `layer`.
 
     Args:
         model: Any module.
@@ -131,6 +135,8 @@ def patch(
             the original forward.
         quantize: Replaces each patched block's 16-bit weights with FP8 of this recipe. Such a
             block's calls are strict.
+        recompute: With False, a dense block of 16-bit weights runs its own code whenever it needs
+            a gradient, even if `strict`. It then has PyTorch's speed, memory use and bits.
 
     Raises:
         TypeError, ValueError: For bad arguments.
@@ -141,8 +147,9 @@ def patch(
     checked("patch", options)
     if filter is not None and not callable(filter):
         refuse_type("patch", "filter", filter, "a function of a name and a module")
-    if not isinstance(strict, bool):
-        refuse_type("patch", "strict", strict, "a bool")
+    for name, flag in (("strict", strict), ("recompute", recompute)):
+        if not isinstance(flag, bool):
+            refuse_type("patch", name, flag, "a bool")
     if quantize is not None:
         require_name("patch", "quantize", quantize, RECIPES)
 
@@ -171,7 +178,7 @@ def patch(
         report.patched.append(name)
         report.calls[name] = 0
         is_quantized = quantize is not None and quantize_weights(places, quantize)
-        site = Site(name, options, strict, is_quantized, report)
+        site = Site(name, options, strict, is_quantized, recompute, report)
         (patch_dense if isinstance(proof, Proof) else patch_experts)(module, proof, site)
     return report
 

@@ -67,8 +67,12 @@ def _run(module: Any, inputs: tuple[Any, ...]) -> Any:
     """Returns None if the block's own code has to run."""
     if (site := getattr(module, "_tilepipe_site", None)) is None:
         return None  # A wrapper or a subclass that came later may outlive the patch.
+    form = module._tilepipe_form
     try:
-        result = module._tilepipe_form.run(module, inputs, site.options)
+        if not site.recomputes and type(form) is MlpForm and form.is_trained(module, inputs):
+            site.count_fallback("it needs a gradient, and recompute is False")
+            return None
+        result = form.run(module, inputs, site.options)
     except (KeyError, TypeError, ValueError) as error:
         site.fall_back(error)  # The original computes it, or names the fault.
         return None

@@ -22,6 +22,7 @@ from tilepipe._patch_weights import (
     read_weight,
     require_input,
 )
+from tilepipe._registry import needs_gradient
 from tilepipe._torch_private import Tracing, run_while_tracing
 
 _RESULT: Term = ("result",)
@@ -67,6 +68,17 @@ class MlpForm(NamedTuple):
     def try_out(self, module: nn.Module, options: Options | None) -> None:
         layers = require_unchanged(module, self.premises)
         _run_block(self.block, layers, make_trial_input(self.places(layers)), options)
+
+    def is_trained(self, module: nn.Module, inputs: tuple[Any, ...]) -> bool:
+        """Whether the call needs a gradient that its own code can give, as it cannot with FP8."""
+        if not torch.is_grad_enabled():
+            return False
+        layers = require_unchanged(module, self.premises)
+        weights = [each.owner._parameters.get(each.name) for each in self.places(layers)]
+        if any(each is None or each.element_size() == 1 for each in weights):
+            return False
+        parameters = [each for layer in layers[1:] for each in layer._parameters.values()]
+        return needs_gradient([*inputs, *parameters])
 
     def run(self, module: nn.Module, inputs: tuple[Any, ...], options: Options | None) -> Tensor:
         layers = require_unchanged(module, self.premises)

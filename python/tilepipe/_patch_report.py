@@ -66,14 +66,15 @@ class Site:
         options: Options | None = None,
         is_strict: bool = False,
         is_quantized: bool = False,
+        recomputes: bool = True,
         report: PatchReport | None = None,
     ) -> None:
         self.name, self.options = name, options
-        self.is_strict, self.is_quantized = is_strict, is_quantized
+        self.is_strict, self.is_quantized, self.recomputes = is_strict, is_quantized, recomputes
         self.report = report or PatchReport([], {}, {name: 0})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Site, (self.name, self.options, self.is_strict, self.is_quantized)
+        return Site, (self.name, self.options, self.is_strict, self.is_quantized, self.recomputes)
 
     def count_call(self) -> None:
         # Compiled code would be specialised on the count.
@@ -90,6 +91,9 @@ class Site:
                 f"tilepipe.patch: {self.name or 'the model'} cannot run through tilepipe, and "
                 f"{rule}: {reason}"
             )
+        self.count_fallback(reason)
+
+    def count_fallback(self, reason: object) -> None:
         if not is_dynamo_compiling():
             counts = self.report.fallbacks.setdefault(self.name, {})
             counts[str(reason)] = counts.get(str(reason), 0) + 1

@@ -10,6 +10,7 @@ from torch import nn
 
 import tilepipe
 from tiny_models import (
+    HIDDEN,
     LAYERS,
     difference,
     expect_calls,
@@ -117,12 +118,60 @@ def test_strict_refuses_a_skip_and_a_fallback(model):
         tilepipe.patch(model, strict=True, filter=lambda *_: False)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "opt"])
+@torch.enable_grad()
+def test_without_recompute_training_is_pytorchs_own(model_type):
+    model = make_model(model_type, word_embed_proj_dim=HIDDEN, ffn_dim=128)
+    reference, text = copy.deepcopy(model), random_text(model)
+    report = tilepipe.patch(model, recompute=False, strict=True)
+    twin = pickle.loads(pickle.dumps(model))
+    with expect_calls(0):
+        for each in (model, twin, reference):
+            each(text, labels=text).loss.backward()
+    for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert torch.equal(found.grad, expected.grad)
+    assert "recompute is False" in str(report)
+    with expect_calls(LAYERS), torch.no_grad():
+        model(text)
+    model.requires_grad_(False)
+    with expect_calls(LAYERS):
+        model(text)
+    model.get_submodule(report.patched[0]).requires_grad_()  # The next block's input needs one.
+    with expect_calls(0):
+        model(text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "quantize"), [("OlmoeExperts", None), ("OlmoeMLP", "fp8_row")], ids=["experts", "fp8"]
+)
+@torch.enable_grad()
+def test_experts_and_fp8_always_recompute(kind, quantize):
+    block = make_block("olmoe", kind)
+    tilepipe.patch(block, recompute=False, quantize=quantize)
+    x, *routing = random_inputs(block)
+    with expect_calls(1):
+        assert block(x.requires_grad_(), *routing).requires_grad
+
+
+@torch.enable_grad()
+def test_without_recompute_compiled_training_is_pytorchs_own():
+    block = make_block("llama", "LlamaMLP")
+    (x,), reference = random_inputs(block), copy.deepcopy(block)
+    tilepipe.patch(block, recompute=False)
+    torch.compiler.reset()
+    compiled = torch.compile(block, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x), reference(x))
+    with torch.no_grad():
+        assert not torch.equal(compiled(x), reference(x))
+
+
 @pytest.mark.parametrize(
     ("keywords", "error"),
     [
         ({"options": {}}, TypeError),
         ({"filter": "mlp"}, TypeError),
         ({"strict": "no"}, TypeError),
+        ({"recompute": None}, TypeError),
         ({"quantize": "fp9"}, ValueError),
     ],
 )
