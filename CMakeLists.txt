@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(tilepipe VERSION 0.1.0 LANGUAGES CXX)
+project(tilepipe VERSION 0.2.0 LANGUAGES CXX)
 
 set(TILEPIPE_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF or AUTO")
 option(TILEPIPE_BUILD_CLI "Build the tilepipe command" ON)

@@ -9,7 +9,8 @@ install(DIRECTORY include/tilepipe TYPE INCLUDE)
 # The library has no public dependency, so its exported target is the whole package file.
 install(EXPORT tilepipe NAMESPACE tilepipe:: FILE tilepipeConfig.cmake
         DESTINATION ${package_directory})
-write_basic_package_version_file(tilepipeConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+# Source that was written for an earlier release still compiles.
+write_basic_package_version_file(tilepipeConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/tilepipeConfigVersion.cmake DESTINATION ${package_directory})
 
 if(TILEPIPE_BUILD_TESTS)

@@ -37,8 +37,9 @@ install(TARGETS tilepipe LIBRARY DESTINATION tilepipe ${in_wheel})
 install(FILES _tilepipe_vllm.py DESTINATION . ${in_wheel})
 if(SKBUILD)
   # The command finds the cuBLASLt and NCCL that pip installs for torch, without importing torch.
-  set_target_properties(
-    tilepipe PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/nccl/lib")
+  set(folders cu13 cublas nccl)
+  list(TRANSFORM folders REPLACE ".+" "$ORIGIN/../nvidia/\\0/lib")
+  set_target_properties(tilepipe PROPERTIES INSTALL_RPATH "${folders}")
 endif()
 if(TARGET tilepipe_cli)
   install(TARGETS tilepipe_cli RUNTIME DESTINATION tilepipe/bin ${in_wheel})

@@ -1,17 +1,19 @@
 #!/usr/bin/env bash
-# Installs tilepipe as a user would, outside the checkout, and runs an MLP block each time.
+# Installs tilepipe as a user would, outside the checkout, and runs the examples each time.
 #
-#   scripts/check_install.sh [--share-torch | --offline] [--keep FOLDER] [wheel] [git] [cmake]
+#   scripts/check_install.sh [--share-torch | --offline] [--vllm] [--keep FOLDER] [WAY...]
 #
-#   wheel          the wheel that the sdist builds, in a fresh virtual environment
+#   wheel          the manylinux wheel that the sdist builds, in a fresh virtual environment
 #   git            `pip install git+file://...` of the last commit, in another
 #   cmake          the sdist's CMake package, used by examples/ as a project of its own
 #   --share-torch  takes torch from $PYTHON rather than downloading it
 #   --offline      downloads nothing: $PYTHON also has nanobind, scikit-build-core and build, and
-#                  the header libraries are installed
+#                  the header libraries are installed. The wheel is then not audited
+#   --vllm         also answers a request through the plugin; $PYTHON is build/vllm/bin/python, from
+#                  `make test-vllm`
 #   --keep FOLDER  works there and leaves the results, the wheel in FOLDER/dist among them
 #
-# By default it checks all three, with python3 as $PYTHON. Each compiles the library and passes
+# By default it checks all three ways, with python3 as $PYTHON. Each compiles the library and passes
 # $CMAKE_ARGS to CMake. With CMAKE_CXX_COMPILER_LAUNCHER=ccache, and the same for CUDA, in the
 # environment, only the first takes long.
 set -euo pipefail
@@ -20,12 +22,14 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
 share_torch=false
 offline=false
+vllm=false
 work=
 ways=()
 while (($#)); do
   case $1 in
     --share-torch) share_torch=true ;;
     --offline) share_torch=true offline=true ;;
+    --vllm) share_torch=true vllm=true ;;
     --keep) work=${2:?--keep needs a folder} && shift ;;
     wheel | git | cmake) ways+=("$1") ;;
     *) sed -n '2,/^set /s/^# \?//p' "$0" >&2 && exit 2 ;;
@@ -88,7 +92,12 @@ run_main_job() {
   [[ -f $package/py.typed && -f $package/_core.pyi ]] || fail "the type information is missing"
   check_links "$package"/*.so "$package/bin/tilepipe"
   "$1/bin/python" "$root/examples/mlp.py"
+  "$1/bin/python" "$root/examples/layer.py"
   "$1/bin/tilepipe" run --model smollm2-135m --tokens 16
+  if $vllm; then
+    "$1/bin/python" -m pytest -q -p no:logging -p no:cacheprovider --timeout=600 \
+      "$root/tests/engine" -k request_is_answered
+  fi
 }
 
 build_sdist() {
@@ -108,10 +117,14 @@ build_sdist() {
 check_wheel() {
   build_sdist
   make_environment from-wheel
-  from-wheel/bin/python -m pip wheel --quiet --no-deps --no-cache-dir --wheel-dir dist \
-    "${pip_flags[@]:2}" dist/*.tar.gz
+  if $offline; then
+    from-wheel/bin/python -m pip wheel "${pip_flags[@]:2}" --no-deps --wheel-dir dist ./sdist
+  else
+    PYTHON=$python sdist/scripts/build_wheel.sh "$work/dist"
+  fi
   ls -l dist
-  from-wheel/bin/python -m pip install "${pip_flags[@]}" dist/*.whl
+  # With nothing on the path, no compiler can take part.
+  time PATH=/nowhere from-wheel/bin/python -m pip install "${pip_flags[@]}" dist/*.whl
   run_main_job from-wheel
 }
 

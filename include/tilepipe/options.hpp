@@ -49,6 +49,9 @@ struct Options {
   /// How long one wait lasts before the call gives up, not counting time spent suspended.
   std::optional<double> timeout_s = std::nullopt;
   OnTimeout on_timeout = OnTimeout::kError;
+  /// A row has the same bits at any token count and position. Such a call takes neither the decode
+  /// kernel, cuBLASLt nor a tuned plan.
+  bool batch_invariant = false;
 };
 
 /// "auto", "single_tile", "static" or "dynamic".

@@ -1,5 +1,5 @@
-// Conversion to and from FP8 with scales. The calls behave as those in operations.hpp do, but need
-// no workspace and ignore the options.
+// Conversion to and from FP8 or 4 bits with scales. The calls behave as those in operations.hpp do,
+// but need no workspace and ignore the options.
 #pragma once
 
 #include <cstdint>
@@ -11,9 +11,6 @@
 #include "tilepipe/scales.hpp"
 
 namespace tilepipe {
-
-/// The format of values that are not quantised.
-enum class WideType : std::uint8_t { kBFloat16, kFloat16, kFloat32 };
 
 /// A writable view of `count` matrices of one shape. Strides count elements.
 struct Matrices {
@@ -31,6 +28,20 @@ struct Matrices {
   }
 };
 
+/// ConstSecondary, but writable. quantize() gives INT4 zero points only if it has data, and gives
+/// all rows of a matrix one global scale.
+struct Secondary {
+  void* data = nullptr;
+  std::int64_t row_stride = kDenseStride;
+  std::int64_t column_stride = 1;
+  std::int64_t matrix_stride = kDenseStride;
+
+  // NOLINTNEXTLINE(google-explicit-constructor): as implicit as T* to const T*.
+  constexpr operator ConstSecondary() const {
+    return {data, row_stride, column_stride, matrix_stride};
+  }
+};
+
 /// ConstScales, but writable.
 struct Scales {
   Recipe recipe = Recipe::kFp8Tensor;
@@ -39,10 +50,12 @@ struct Scales {
   std::int64_t row_stride = kDenseStride;
   std::int64_t column_stride = 1;
   std::int64_t matrix_stride = kDenseStride;
+  WideType scale_type = WideType::kFloat32;
+  Secondary secondary = {};
 
   // NOLINTNEXTLINE(google-explicit-constructor): as implicit as T* to const T*.
   constexpr operator ConstScales() const {
-    return {recipe, format, data, row_stride, column_stride, matrix_stride};
+    return {recipe, format, data, row_stride, column_stride, matrix_stride, scale_type, secondary};
   }
 };
 
@@ -51,7 +64,7 @@ struct ScaleGrid {
   std::int64_t columns = 0;
 };
 
-/// The scales of one matrix of this size. A partial block at an edge has one too.
+/// The scales of one matrix of so many values. A partial block at an edge has one too.
 ScaleGrid scale_grid(Recipe recipe, std::int64_t rows, std::int64_t columns);
 
 struct Quantized {
@@ -63,12 +76,12 @@ struct Quantized {
 struct QuantizeArguments {
   WideType type = WideType::kBFloat16;
   ConstMatrices source = {};  ///< [count, rows, columns]
-  Quantized out = {};         ///< Of the same shape.
+  Quantized out = {};         ///< Of the same shape, but with half the columns for 4 bits.
   /// [count, columns, rows], on a GPU from the same pass over the source. Both must be kMxfp8.
   std::optional<Quantized> transposed = std::nullopt;
 };
 
-/// Each product of a byte and its scale is rounded to FP32, and then to `type`.
+/// Each product of a code and its scale is rounded to FP32, and then to `type`.
 struct DequantizeArguments {
   ConstMatrices bytes = {};
   ConstScales scales = {};

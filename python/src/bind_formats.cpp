@@ -19,6 +19,8 @@ void bind_formats(nb::module_& module) {
     row["scale_dtype"] = scale_dtype_of(recipe);
     row["quantizes_activations"] = traits(format.main_loop).quantizes_activations();
     row["has_transpose"] = format.has_transpose();
+    row["has_zero_points"] = format.has_zero_points;
+    row["has_global_scale"] = format.has_global_scale;
     recipes[format.name] = row;
   }
   module.attr("recipes") = recipes;

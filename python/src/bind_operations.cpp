@@ -20,7 +20,8 @@ Options make_options(const nb::kwargs& fields) {
                    .pipelined = nb::cast<bool>(fields["pipelined"]),
                    .max_sms = nb::cast<std::optional<int>>(fields["max_sms"]),
                    .timeout_s = nb::cast<std::optional<double>>(fields["timeout_s"]),
-                   .on_timeout = parse_on_timeout(text("on_timeout"))};
+                   .on_timeout = parse_on_timeout(text("on_timeout")),
+                   .batch_invariant = nb::cast<bool>(fields["batch_invariant"])};
   });
   validate("Options", options);
   return options;

@@ -6,9 +6,7 @@ namespace tilepipe::python {
 namespace {
 
 WideType wide_type_of(const Tensor& tensor) {
-  const nb::object dtype = tensor.torch_dtype();
-  if (dtype.is(torch().float32)) return WideType::kFloat32;
-  return dtype.is(torch().bfloat16) ? WideType::kBFloat16 : WideType::kFloat16;
+  return torch().wide_type_of(tensor.torch_dtype());
 }
 
 Quantized view_of(const Weight& weight, const Tensor& wide) {

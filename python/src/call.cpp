@@ -49,10 +49,16 @@ Linear read_linear(Operands& operands, const Argument& weight, const Argument& b
   return linear;
 }
 
-std::optional<Norm> read_norm(Operands& operands, const Arguments& given, const std::string& name) {
+/// `place` is the norm's among the four.
+std::optional<Norm> read_norm(Operands& operands, const Arguments& given, const std::string& name,
+                              int place) {
   const std::optional<ConstVector> weight = operands.vector(given[name]);
   if (!weight) return std::nullopt;
-  return Norm{*weight, given[name + "_eps"].number(), given[name + "_offset"].number()};
+  const auto setting = [&](const std::string& label, int index) {
+    const nb::object value = given["norm_settings"].object[2 * place + index];
+    return Argument{given.signature.operation, label, value}.number();
+  };
+  return Norm{*weight, setting(name + ".eps", 0), setting(name + ".offset", 1)};
 }
 
 }  // namespace
@@ -108,10 +114,10 @@ void Call::read_layer(const Arguments& given) {
   LayerArguments layer{.dtype = operands.x().dtype(),
                        .x = operands.input_rows(operands.x()),
                        .residual = operands.residual_rows(given["residual"]),
-                       .out_norm = read_norm(operands, given, "out_norm"),
-                       .norm = read_norm(operands, given, "norm"),
-                       .block_norm = read_norm(operands, given, "block_norm"),
-                       .next_norm = read_norm(operands, given, "next_norm")};
+                       .out_norm = read_norm(operands, given, "out_norm", 0),
+                       .norm = read_norm(operands, given, "norm", 1),
+                       .block_norm = read_norm(operands, given, "block_norm", 2),
+                       .next_norm = read_norm(operands, given, "next_norm", 3)};
   if (const Argument weight = given["out_proj"]; weight.is_given())
     layer.out_proj = read_linear(operands, weight, given["out_proj_bias"]);
   const auto read_block = [&] {

@@ -54,7 +54,13 @@ struct Torch {
   nb::handle quantized_data = PyUnicode_InternFromString("_data");
   nb::handle quantized_scales = PyUnicode_InternFromString("_scales");
   nb::handle quantized_recipe = PyUnicode_InternFromString("_recipe");
+  nb::handle quantized_secondary = PyUnicode_InternFromString("_secondary");
 
+  /// For one of the three.
+  [[nodiscard]] WideType wide_type_of(nb::handle type) const {
+    if (type.is(float32)) return WideType::kFloat32;
+    return type.is(bfloat16) ? WideType::kBFloat16 : WideType::kFloat16;
+  }
   [[nodiscard]] nb::handle dtype_of(DType type) const {
     return type == DType::kBFloat16 ? bfloat16 : float16;
   }

@@ -167,10 +167,10 @@ def define_backward(schema: Schema, backward: Backward) -> Callable[[Any, Values
         def backward(context: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
             needed = list(itertools.compress(context.names, context.needs_input_grad[1:]))
             saved = [*(context.keeper or context).saved_tensors, *context.settings]
-            # A direct call of an operator may ask for the gradient of FP8 data or of their scales.
-            for name, scales, _ in schema.weights:
+            # A direct call of an operator may ask for the gradient of codes or of their scales.
+            for name, scales, secondary in schema.weights:
                 is_quantized = saved[kept_names.index(scales)] is not None
-                if is_quantized and (name in needed or scales in needed):
+                if is_quantized and any(each in needed for each in (name, scales, secondary)):
                     raise RuntimeError(
                         f"tilepipe.{schema.name}: {name} is quantised, so it has no gradient"
                     )

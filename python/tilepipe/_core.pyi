@@ -11,6 +11,8 @@ class RecipeTraits(TypedDict):
     scale_dtype: dtype
     quantizes_activations: bool
     has_transpose: bool
+    has_zero_points: bool
+    has_global_scale: bool
 
 version: str
 default_tune_budget_s: float

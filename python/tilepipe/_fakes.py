@@ -14,7 +14,7 @@ from torch import Tensor
 from tilepipe import _core
 from tilepipe._arguments import require_name
 from tilepipe._quantized_tensor import QuantizedTensor
-from tilepipe._recipes import FORMATS
+from tilepipe._recipes import data_dtypes
 from tilepipe._schema import Values
 from tilepipe._torch_private import check_value
 
@@ -41,8 +41,9 @@ class Operands:
             name, tensor = f"{name}[{index}]", tensor[index]
         if tensor is None:
             return ()
+        sizes = tuple(tensor.shape)
         if isinstance(tensor, QuantizedTensor):
-            tensor, dtypes = tensor.data, list(FORMATS.values())
+            tensor, dtypes = tensor.data, data_dtypes(tensor._recipe)
         dtypes = dtypes or [self.x.dtype]
         if tensor.dtype not in dtypes:
             choices = " or ".join(map(str, dtypes))
@@ -55,13 +56,13 @@ class Operands:
 
         def message() -> str:
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
-            return f"{self._label} {name} is {list(tensor.shape)}, but must be [{wanted}]"
+            return f"{self._label} {name} is {list(sizes)}, but must be [{wanted}]"
 
         check_value(tensor.dim() == len(shape), message)
-        for size, wanted in zip(tensor.shape, shape, strict=True):
+        for size, wanted in zip(sizes, shape, strict=True):
             if wanted is not None:
                 check_value(size == wanted, message)
-        return tuple(tensor.shape)
+        return sizes
 
     def refuse(self, problem: str) -> NoReturn:
         raise ValueError(f"{self._label} {problem}")

@@ -15,7 +15,12 @@ from tilepipe._schema import Values
 
 def _products(rows: Any, *weights: Any) -> Any:
     """Each of `rows` [..., width] goes through each weight, or through one of a stack."""
-    sizes = (each.size(-2) * each.size(-1) for each in weights if each is not None)
+    # Bytes hold two 4-bit values.
+    sizes = (
+        each.size(-2) * each.size(-1) * (2 if each.dtype == torch.uint8 else 1)
+        for each in weights
+        if each is not None
+    )
     return 2 * math.prod(rows.shape[:-1]) * sum(sizes)
 
 

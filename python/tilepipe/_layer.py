@@ -22,17 +22,10 @@ def _layer(
     out_proj: Weight | None,
     out_proj_bias: Tensor | None,
     out_norm: Tensor | None,
-    out_norm_eps: float,
-    out_norm_offset: float,
     norm: Tensor | None,
-    norm_eps: float,
-    norm_offset: float,
     block_norm: Tensor | None,
-    block_norm_eps: float,
-    block_norm_offset: float,
     next_norm: Tensor | None,
-    next_norm_eps: float,
-    next_norm_offset: float,
+    norm_settings: Iterable[float],
     up: Weight,
     down: Weight,
     activation: Activation,
@@ -48,7 +41,10 @@ def _layer(
     outs: Iterable[Tensor] | None = None,
     options: Options | None = None,
 ) -> None:
-    """The signature of the operator, which takes the parts' fields and returns [r, *y]."""
+    """The signature of the operator, which takes the parts' fields and returns [r, *y].
+
+    An operator may have 64 arguments, so `norm_settings` lists each norm's eps and offset.
+    """
 
 
 LAYER: Operation[list[Tensor]] = Operation(_layer, _fakes.layer, name="layer")
@@ -60,17 +56,10 @@ def _expert_layer(
     out_proj: Weight | None,
     out_proj_bias: Tensor | None,
     out_norm: Tensor | None,
-    out_norm_eps: float,
-    out_norm_offset: float,
     norm: Tensor | None,
-    norm_eps: float,
-    norm_offset: float,
     block_norm: Tensor | None,
-    block_norm_eps: float,
-    block_norm_offset: float,
     next_norm: Tensor | None,
-    next_norm_eps: float,
-    next_norm_offset: float,
+    norm_settings: Iterable[float],
     up: Weight | None,
     down: Weight | None,
     activation: Activation,
@@ -130,10 +119,12 @@ def _checked(name: str, part: Any, kind: type[Linear | Norm | Mlp | Router]) -> 
     return part
 
 
-def _norm_fields(name: str, norm: Norm | None) -> tuple[Any, ...]:
-    if norm is None:
-        return None, 0.0, 0.0
-    return _checked(name, norm, Norm).weight, norm.eps, norm.offset
+def _norm_fields(**norms: Norm | None) -> tuple[Any, ...]:
+    weights, settings = [], []
+    for name, norm in norms.items():
+        weights.append(None if norm is None else _checked(name, norm, Norm).weight)
+        settings += (0.0, 0.0) if norm is None else (norm.eps, norm.offset)
+    return *weights, settings
 
 
 def _mlp_fields(mlp: Mlp | None) -> tuple[Any, ...]:
@@ -201,10 +192,7 @@ def _fields_of(
         residual,
         None if out_proj is None else _checked("out_proj", out_proj, Linear).weight,
         None if out_proj is None else out_proj.bias,
-        *_norm_fields("out_norm", out_norm),
-        *_norm_fields("norm", norm),
-        *_norm_fields("block_norm", block_norm),
-        *_norm_fields("next_norm", next_norm),
+        *_norm_fields(out_norm=out_norm, norm=norm, block_norm=block_norm, next_norm=next_norm),
         *_mlp_fields(mlp),
         [each.weight for each in linears],
         [each.bias for each in linears],

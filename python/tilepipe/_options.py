@@ -27,6 +27,8 @@ class Options:
         on_timeout: With "error", a call that gives up raises TimeoutError on the CPU, the next
             call does on a GPU, and a graph's replay ends in a CUDA error. With "nan", its output
             holds NaN and only `check` raises.
+        batch_invariant: A row has the same bits at any token count and position. Such a call takes
+            neither the decode kernel, cuBLASLt nor a tuned plan.
     """
 
     __module__ = "tilepipe"  # Pickles hold this name.
@@ -37,6 +39,7 @@ class Options:
     max_sms: int | None = None
     timeout_s: float | None = None
     on_timeout: Literal["error", "nan"] = "error"
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         # Dynamo cannot trace the extension. The operator validates what it is given.

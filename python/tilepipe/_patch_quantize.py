@@ -1,7 +1,7 @@
-"""Replaces a patched block's weights with FP8, and brings them back.
+"""Replaces a patched block's weights with quantised ones, and brings them back.
 
 The parameter becomes None, so that code which reads or writes it fails rather than see stale or
-unscaled values. The FP8 lies in buffers of integers, which follow `.to()` but are never cast.
+unscaled values. The codes lie in buffers of integers, which follow `.to()` but are never cast.
 `state_dict` and `load_state_dict` go on using 16-bit weights under the parameter's name.
 """
 
@@ -14,25 +14,30 @@ from torch.utils.hooks import RemovableHandle
 from tilepipe._patch_weights import BLOCK_ROWS, OWN_FP8, Place
 from tilepipe._quantize import quantize
 from tilepipe._quantized_tensor import QuantizedTensor
-from tilepipe._recipes import Recipe
+from tilepipe._recipes import Recipe, values_per_byte
 
 _HOOKS = "_tilepipe_fp8_hooks"
 
 
-class _Fp8Weight(NamedTuple):
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def _as_integers(weight: QuantizedTensor) -> list[Tensor]:
+    return [each.view(_INTEGERS[each.element_size()]) for each in weight._tensors()]
+
+
+class _OwnWeight(NamedTuple):
     """Names the buffers. `like` is empty, and has the dtype that the weight would have."""
 
-    data: str
-    scales: str
+    parts: tuple[tuple[str, torch.dtype], ...]
     like: str
     recipe: Recipe
     is_transposed: bool
     requires_grad: bool
 
     def _view(self, owner: Any) -> QuantizedTensor:
-        data, scales = owner._buffers[self.data], owner._buffers[self.scales]
-        scales = scales if self.recipe == "mxfp8" else scales.view(torch.float32)
-        return QuantizedTensor._unchecked(data.view(torch.float8_e4m3fn), scales, self.recipe)
+        data, scales, *secondary = (owner._buffers[name].view(dtype) for name, dtype in self.parts)
+        return QuantizedTensor._unchecked(data, scales, self.recipe, *secondary)
 
     def read(self, owner: Any, x: Tensor) -> QuantizedTensor:
         like = owner._buffers[self.like]
@@ -46,10 +51,15 @@ class _Fp8Weight(NamedTuple):
         weight = self._view(owner).dequantize(owner._buffers[self.like].dtype)
         return weight.mT.contiguous() if self.is_transposed else weight
 
-    def encode(self, weight: Tensor) -> dict[str, Tensor]:
-        made = quantize(weight.detach().mT if self.is_transposed else weight.detach(), self.recipe)
-        scales = made.scales if self.recipe == "mxfp8" else made.scales.view(torch.int32)
-        return {self.data: made.data.view(torch.uint8), self.scales: scales}
+    def load(self, owner: Any, weight: Tensor) -> None:
+        """In place, for captured graphs."""
+        own = self._view(owner)
+        weight = weight.detach().to(own.device)
+        if own.format == "int4":  # Its scales get the weight's dtype.
+            weight = weight.to(own.scales.dtype)
+        made = quantize(weight.mT if self.is_transposed else weight, self.recipe)
+        for target, values in zip(_as_integers(own), _as_integers(made), strict=True):
+            target.copy_(values)
 
 
 def _save(owner: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
@@ -60,15 +70,14 @@ def _save(owner: nn.Module, state: dict[str, Any], prefix: str, _metadata: objec
 def _load(owner: Any, state: dict[str, Any], prefix: str, *others: Any) -> None:
     *_, missing, _, errors = others
     for name, weight in vars(owner)[OWN_FP8].items():
-        data = owner._buffers[weight.data]
-        shape = (data.mT if weight.is_transposed else data).shape
+        *stack, rows, columns = weight._view(owner).shape
+        shape = (*stack, columns, rows) if weight.is_transposed else (*stack, rows, columns)
         if (given := state.pop(prefix + name, None)) is None:
             missing.append(prefix + name)
         elif given.shape != shape:
             errors.append(f"{prefix}{name} is {list(given.shape)}, but must be {list(shape)}")
         else:
-            for buffer, values in weight.encode(given.to(data.device)).items():
-                owner._buffers[buffer].copy_(values)  # In place, for captured graphs.
+            weight.load(owner, given)
 
 
 def _wide(places: list[Place]) -> list[Place]:
@@ -82,6 +91,8 @@ def require_quantizable(places: list[Place], recipe: Recipe) -> None:
         if type(weight) is not nn.Parameter or not isinstance(owner._parameters, dict):
             raise ValueError("its weights are sharded, or managed elsewhere; leave out quantize")
         rows = weight.size(-1 if storage == "transposed" else -2)
+        if weight.size(-2 if storage == "transposed" else -1) % values_per_byte(recipe) != 0:
+            raise ValueError("a weight has an odd number of inputs, but a byte holds two; use FP8")
         if is_merged and recipe == "fp8_block" and rows % (2 * BLOCK_ROWS) != 0:
             raise ValueError(
                 'a block of scales would span its gate and up projections; use quantize="fp8_row"'
@@ -92,9 +103,13 @@ def quantize_weights(places: list[Place], recipe: Recipe) -> bool:
     """Returns whether the block now has such weights. A checkpoint's own FP8 stays as it is."""
     for owner, name, storage, _ in _wide(list(dict.fromkeys(places))):
         weight: Any = owner._parameters[name]
-        data, scales, like = (f"{name}_tilepipe_{part}" for part in ("data", "scales", "like"))
-        made = _Fp8Weight(data, scales, like, recipe, storage == "transposed", weight.requires_grad)
-        for buffer, values in (made.encode(weight) | {like: weight.new_empty(0)}).items():
+        is_transposed = storage == "transposed"
+        quantized = quantize(weight.detach().mT if is_transposed else weight.detach(), recipe)
+        like, *names = (f"{name}_tilepipe_{each}" for each in ("like", "data", "scales", "global"))
+        parts = tuple(zip(names, (each.dtype for each in quantized._tensors()), strict=False))
+        made = _OwnWeight(parts, like, recipe, is_transposed, weight.requires_grad)
+        buffers = [weight.new_empty(0), *_as_integers(quantized)]
+        for buffer, values in zip([like, *names], buffers, strict=False):
             owner.register_buffer(buffer, values, persistent=False)
         if OWN_FP8 not in vars(owner):
             vars(owner)[OWN_FP8] = {}
@@ -117,7 +132,7 @@ def restore_weights(owner: nn.Module) -> None:
     for name, weight in list(weights.items()):
         if owner._parameters[name] is None:
             owner._parameters[name] = nn.Parameter(weight.dequantize(owner), weight.requires_grad)
-        for buffer in (weight.data, weight.scales, weight.like):
+        for buffer in (weight.like, *dict(weight.parts)):
             delattr(owner, buffer)
         del weights[name]
     del vars(owner)[OWN_FP8]

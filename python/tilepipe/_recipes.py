@@ -1,10 +1,10 @@
-"""The FP8 recipes and formats, and the shapes that checkpoints give to their scales.
+"""The recipes and formats, and the shapes that checkpoints give to their scales.
 
 The library's table describes each recipe, so the package needs only its name in `Recipe`.
 """
 
 from collections.abc import Collection, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +12,18 @@ from torch import Tensor
 from tilepipe import _core
 from tilepipe._arguments import require_tensor
 
-Recipe = Literal["fp8_tensor", "fp8_row", "fp8_block", "mxfp8"]
+Recipe = Literal[
+    "fp8_tensor",
+    "fp8_row",
+    "fp8_block",
+    "mxfp8",
+    "int4",
+    "int4_g64",
+    "int4_g32",
+    "int4_row",
+    "mxfp4",
+    "nvfp4",
+]
 Format = Literal["e4m3", "e5m2"]
 
 RECIPES = _core.recipes
@@ -22,6 +33,20 @@ WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 E8M0 = (torch.float8_e8m0fnu,) if hasattr(torch, "float8_e8m0fnu") else ()
 # The kernels read FP32 in place of these.
 NARROW_SCALE_DTYPES = (torch.bfloat16, torch.float16, *E8M0)
+# The recipe of INT4 for each group size. None stands for a row.
+INT4: dict[int | None, Any] = {
+    traits["block"][1]: name for name, traits in RECIPES.items() if traits["has_zero_points"]
+}
+# GPTQ stores one less than the zero point, in four bits.
+LARGEST_ZERO_POINT = 16
+
+
+def values_per_byte(recipe: str) -> int:
+    return 8 // RECIPES[recipe]["bits"]
+
+
+def data_dtypes(recipe: str) -> list[torch.dtype]:
+    return [torch.uint8] if RECIPES[recipe]["bits"] == 4 else list(FORMATS.values())
 
 
 def require_weight(
@@ -54,34 +79,78 @@ def _spellings(recipe: Recipe, shape: Sequence[int]) -> list[tuple[int, ...]]:
     return [(*stack, *grid) for grid in grids]
 
 
-def adopt_scales(scales: Tensor, recipe: Recipe, data: Tensor) -> Tensor:
-    """Checks the layout of a user's scales, and returns a view of them in the recipe's shape."""
-    label = "tilepipe.QuantizedTensor: scales"
-    are_bytes = RECIPES[recipe]["scale_dtype"] == torch.uint8
-    dtypes = (torch.uint8,) if are_bytes else WIDE_DTYPES
-    require_tensor("QuantizedTensor", f"scales for {recipe}", scales, (*dtypes, *E8M0))
-    if scales.device != data.device:
+def with_groups_of(scales: object, recipe: Recipe, shape: Sequence[int]) -> Recipe:
+    """ "int4" stands for the group size that gives so many scales."""
+    if recipe != "int4" or not isinstance(scales, Tensor):
+        return recipe
+    return next((each for each in INT4.values() if scales.shape in _spellings(each, shape)), recipe)
+
+
+def _adopt(
+    name: str,
+    tensor: Tensor,
+    recipe: Recipe,
+    data: Tensor,
+    dtypes: Collection[torch.dtype],
+    *grids: Recipe,
+) -> Tensor:
+    """A view in the shape of the scales of the first of `grids` that it fits.
+
+    A copy would keep its old values when the weight's tensors are reloaded in place.
+    """
+    label = f"tilepipe.QuantizedTensor: {name}"
+    require_tensor("QuantizedTensor", f"{name} for {recipe}", tensor, dtypes)
+    if tensor.device != data.device:
         raise ValueError(
-            f"{label} is on {scales.device} and data is on {data.device}, but both must be on one "
+            f"{label} is on {tensor.device} and data is on {data.device}, but both must be on one "
             "device"
         )
-    spellings = _spellings(recipe, data.shape)
-    if scales.shape not in spellings:
-        raise ValueError(
-            f"{label} has the shape {list(scales.shape)}, but {recipe} data of the shape "
-            f"{list(data.shape)} needs {' or '.join(str(list(each)) for each in spellings)}"
-        )
-    # A copy would keep its old values when the data and the scales are reloaded in place.
-    scales = scales.detach().view(spellings[0])
-    return scales.view(torch.uint8) if are_bytes else scales
+    shape = [*data.shape[:-1], data.size(-1) * values_per_byte(recipe)]
+    choices = [_spellings(grid, shape) for grid in grids]
+    for spellings in choices:
+        if tensor.shape in spellings:
+            return tensor.detach().view(spellings[0])
+    needs = " or ".join(str(list(each)) for spellings in choices for each in spellings)
+    raise ValueError(
+        f"{label} has the shape {list(tensor.shape)}, but {recipe} data of the shape "
+        f"{shape} needs {needs}"
+    )
 
 
-def require_scale_values(scales: Tensor) -> None:
-    """It waits for their GPU, unless they are bytes, which may have any value."""
-    if scales.dtype == torch.uint8 or scales.is_meta:
+def adopt_scales(scales: Tensor, recipe: Recipe, data: Tensor) -> Tensor:
+    """Checks the layout of a user's scales, and returns a view of them in the recipe's shape."""
+    own = RECIPES[recipe]["scale_dtype"]
+    if own == torch.float32:
+        dtypes = WIDE_DTYPES if RECIPES[recipe]["bits"] == 4 else (*WIDE_DTYPES, *E8M0)
+        return _adopt("scales", scales, recipe, data, dtypes, recipe)
+    dtypes = (own, *E8M0) if own == torch.uint8 else (own, torch.uint8)
+    return _adopt("scales", scales, recipe, data, dtypes, recipe).view(own)
+
+
+def adopt_secondary(
+    recipe: Recipe, data: Tensor, zero_points: Tensor | None, global_scale: Any
+) -> Tensor | None:
+    """The same for whichever of the two the recipe takes."""
+    traits = RECIPES[recipe]
+    for name, given, is_taken in (
+        ("zero_points", zero_points, traits["has_zero_points"]),
+        ("global_scale", global_scale, traits["has_global_scale"]),
+    ):
+        if given is not None and not is_taken:
+            raise ValueError(f"tilepipe.QuantizedTensor: {name} was given, but {recipe} has none")
+    if traits["has_global_scale"]:
+        dtypes = [torch.float32]
+        return _adopt("global_scale", global_scale, recipe, data, dtypes, "fp8_tensor", "fp8_row")
+    if zero_points is None:
+        return None
+    return _adopt("zero_points", zero_points, recipe, data, [torch.uint8], recipe)
+
+
+def require_values(name: str, values: Tensor | None, least: float, most: float, rule: str) -> None:
+    """It waits for their GPU."""
+    if values is None or values.is_meta:
         return
-    if (bad := scales[~(scales.isfinite() & (scales >= 0))]).numel():
+    if (bad := values[~(values.isfinite() & (values >= least) & (values <= most))]).numel():
         raise ValueError(
-            f"tilepipe.QuantizedTensor: scales holds {bad[0].item()}, but must be finite and not "
-            "negative"
+            f"tilepipe.QuantizedTensor: {name} holds {bad[0].item()}, but must be {rule}"
         )

@@ -2,7 +2,8 @@
 
 The signature gives each argument's name, kind and default. Its operator takes the same arguments
 in another order, with each quantised weight as its data, its scales and its recipe. Any other
-weight has None for scales and "" for a recipe.
+weight has None for scales and "" for a recipe. Zero points or a global scale are a weight's
+secondary tensor. If a list of weights has any, one for each weight follows the list of its scales.
 
 Exported programs hold the operators' schemas. So a new argument stands after `options`, with a
 default, and then comes last among an operator's positional arguments too.
@@ -71,15 +72,20 @@ def _scales_of(weight: Argument) -> Argument:
     return weight._replace(name=name, is_optional=True, is_weight=False)
 
 
-def _split(weight: Any) -> tuple[Any, Tensor | None, str]:
+def _secondary_of(weight: Argument) -> Argument:
+    return Argument(f"{weight.name}_secondary", Tensor, is_optional=True, default=None)
+
+
+def _split(weight: Any) -> tuple[Any, Tensor | None, str, Tensor | None]:
     """A quantised weight is a constant."""
-    if isinstance(weight, QuantizedTensor):
-        return weight.data.detach(), weight.scales.detach(), weight.recipe
-    return weight, None, ""
+    if not isinstance(weight, QuantizedTensor):
+        return weight, None, "", None
+    secondary = None if weight._secondary is None else weight._secondary.detach()
+    return weight.data.detach(), weight.scales.detach(), weight._recipe, secondary
 
 
-def _join(data: Any, scales: Tensor | None, recipe: Any) -> Any:
-    return data if scales is None else QuantizedTensor._unchecked(data, scales, recipe)
+def _join(data: Any, scales: Tensor | None, recipe: Any, secondary: Tensor | None) -> Any:
+    return data if scales is None else QuantizedTensor._unchecked(data, scales, recipe, secondary)
 
 
 class Schema:
@@ -89,7 +95,7 @@ class Schema:
         names: Of the function's arguments.
         inputs: Of those that are tensors or weights, but for `out`.
         first, added: The operator's positional arguments, before and after the place of `out`.
-        weights: Each weight's name, that of its scales, and whether it is a list.
+        weights: Each weight's name, that of its scales, and unless it is a list, its secondary's.
     """
 
     def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
@@ -112,13 +118,13 @@ class Schema:
             Argument("recipes", str, is_list=True),
             *(each for each in first if each.kind is not Tensor),
         ]
-        self.added = [
-            part
-            for each in added
-            for part in ([each, _scales_of(each)] if each.is_weight else [each])
-        ]
+        self.added = [_secondary_of(each) for each in first if each.is_weight and not each.is_list]
+        for each in added:
+            self.added += (
+                [each, _scales_of(each), _secondary_of(each)] if each.is_weight else [each]
+            )
         self.weights = tuple(
-            (each.name, _scales_of(each).name, each.is_list)
+            (each.name, _scales_of(each).name, None if each.is_list else _secondary_of(each).name)
             for each in self._arguments
             if each.is_weight
         )
@@ -139,26 +145,31 @@ class Schema:
     def pack(self, values: Values) -> None:
         """Turns the function's arguments into the operator's."""
         recipes: list[str] = []
-        for name, scales, is_list in self.weights:
-            if is_list:
+        for name, scales, secondary in self.weights:
+            if secondary is None:
                 parts = [_split(each) for each in values[name]]
                 values[name] = [part[0] for part in parts]
                 values[scales] = [part[1] for part in parts]
                 recipes.extend([part[2] for part in parts])
+                if any(part[3] is not None for part in parts):
+                    values[scales] += [part[3] for part in parts]
             else:
-                values[name], values[scales], recipe = _split(values[name])
+                values[name], values[scales], recipe, values[secondary] = _split(values[name])
                 recipes.append(recipe)
         values["recipes"] = recipes
 
     def unpack(self, packed: Values) -> Values:
         """The reverse, as a copy. A program that is older than a weight has no recipe for it."""
         values, recipes = dict(packed), iter(packed["recipes"])
-        for name, scales, is_list in self.weights:
-            if is_list:
-                parts = zip(packed[name], packed[scales], strict=True)
-                values[name] = [_join(*part, next(recipes, "")) for part in parts]
+        for name, scales, secondary in self.weights:
+            if secondary is None:
+                count = len(packed[name])
+                secondaries = packed[scales][count:] or [None] * count
+                parts = zip(packed[name], packed[scales][:count], secondaries, strict=True)
+                values[name] = [_join(*part[:2], next(recipes, ""), part[2]) for part in parts]
             else:
-                values[name] = _join(packed[name], packed[scales], next(recipes, ""))
+                recipe = next(recipes, "")
+                values[name] = _join(packed[name], packed[scales], recipe, packed[secondary])
         return values
 
     def require_types(self, packed: Values) -> None:

@@ -25,12 +25,12 @@ def join_shards(ranks: Membership, shards: Weights, dtype: torch.dtype | None) -
     widths = _shard_widths(
         ranks.gather_objects({name: _layout(each) for name, each in shards.items()})
     )
-    shards = {name: _without_tensor_scale(shard) for name, shard in shards.items()}
+    wide_dtypes = (each.dtype for each in shards.values() if isinstance(each, Tensor))
+    dtype = dtype or next(wide_dtypes, torch.bfloat16)
+    shards = {name: _joinable(shard, dtype) for name, shard in shards.items()}
     joiner = _Joiner(
         ranks, widths, max(_block_across(shards[name], dim) for name, dim in _CUTS.items())
     )
-    wide_dtypes = (each.dtype for each in shards.values() if isinstance(each, Tensor))
-    dtype = dtype or next(wide_dtypes, torch.bfloat16)
     whole: Weights = {}
     for name, shard in shards.items():
         if shard is None or name not in _CUTS:
@@ -42,10 +42,12 @@ def join_shards(ranks: Membership, shards: Weights, dtype: torch.dtype | None) -
     return whole
 
 
-def _without_tensor_scale(shard: Weight | None) -> Weight | None:
+def _joinable(shard: Weight | None, dtype: torch.dtype) -> Weight | None:
     """The same values. Each rank may have its own scale, which only blocks can tell apart."""
     if not isinstance(shard, QuantizedTensor):
         return shard
+    if RECIPES[shard.recipe]["bits"] == 4:  # The block would dequantise it anyway.
+        return shard.dequantize(dtype)
     if RECIPES[shard.recipe]["block"] != (None, None):
         return QuantizedTensor._unchecked(shard.data, shard._wide_scales(), shard.recipe)
     scales = shard._wide_scales().expand(scale_shape("fp8_block", shard.shape))

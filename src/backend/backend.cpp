@@ -15,6 +15,7 @@ constexpr Backend kCpuBackend{.name = "cpu",
                               .kernel = Kernel::kHopper,
                               .launch = cpu::launch,
                               .multiplies_quantized = true,
+                              .multiplies_four_bits = true,
                               .rivals_cublaslt = true,
                               .has_decode_kernel = true,
                               .needs_first_use_check = false};
@@ -22,6 +23,7 @@ constexpr Backend kHopperBackend{.name = "hopper",
                                  .kernel = Kernel::kHopper,
                                  .launch = gpu::launch_hopper,
                                  .multiplies_quantized = true,
+                                 .multiplies_four_bits = false,
                                  .rivals_cublaslt = true,
                                  .has_decode_kernel = true,
                                  .needs_first_use_check = false};
@@ -29,6 +31,7 @@ constexpr Backend kPortableBackend{.name = "portable",
                                    .kernel = Kernel::kPortable,
                                    .launch = gpu::launch_portable,
                                    .multiplies_quantized = false,
+                                   .multiplies_four_bits = false,
                                    .rivals_cublaslt = false,
                                    .has_decode_kernel = false,
                                    .needs_first_use_check = true};
@@ -53,10 +56,10 @@ Kernel wanted_kernel(Kernel asked) {
   return asked == Kernel::kAuto && is_set ? Kernel::kPortable : asked;
 }
 
-bool takes_quantized(const Execution& execution) {
+bool takes_quantized(const Execution& execution, bool has_four_bits) {
   const Backend& backend = backend_of(execution);
   const Kernel asked = execution.options.kernel;
-  return backend.multiplies_quantized &&
+  return (has_four_bits ? backend.multiplies_four_bits : backend.multiplies_quantized) &&
          (asked == Kernel::kAuto || asked == Kernel::kDecode || asked == backend.kernel);
 }
 
@@ -71,13 +74,13 @@ PlanTarget plan_target(const Execution& execution) {
 
 bool offers_decode(const Execution& execution) {
   const Kernel asked = execution.options.kernel;
-  return backend_of(execution).has_decode_kernel &&
+  return backend_of(execution).has_decode_kernel && !execution.options.batch_invariant &&
          (asked == Kernel::kAuto || asked == Kernel::kDecode);
 }
 
 bool decodes_chain(const Execution& execution, DType dtype, const ChainShape& shape) {
   if (!offers_decode(execution) || !fits_decode(shape)) return false;
-  if (execution.options.kernel == Kernel::kDecode) return true;
+  if (execution.options.kernel == Kernel::kDecode || shape.has(MainLoop::k4Bit)) return true;
   // Through wgmma, widening loses to the FP8 tensor cores, and MXFP8 has not been timed.
   const auto is_quick = [&](const LayerShape& layer) {
     return layer.main_loop == MainLoop::k16Bit ||
@@ -99,6 +102,7 @@ bool can_decode(const Experts& experts, const ExpertShape& shape) {
 bool decodes_experts(const Execution& execution, const Experts& experts, const ExpertShape& shape,
                      bool is_in_layer) {
   if (!offers_decode(execution) || !can_decode(experts, shape)) return false;
+  if (shape.chain.has(MainLoop::k4Bit)) return true;
   const DecodeFit& fit = plan_target(execution).machine.decode;
   const bool is_fp8 = traits(shape.chain.main_loop()).is_quantized();
   const int in_layer = is_fp8 ? fit.fp8_expert_layer_tokens : fit.expert_layer_tokens;

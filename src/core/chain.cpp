@@ -67,6 +67,13 @@ void validate(std::string_view operation, const Options& options) {
     refuse(operation, "scheduler {} or kernel {} is not a known value",
            static_cast<int>(options.scheduler), static_cast<int>(options.kernel));
   }
+  if (options.batch_invariant &&
+      (options.kernel == Kernel::kDecode || options.kernel == Kernel::kCublasLt)) {
+    refuse(
+        operation,
+        "batch_invariant is set, but kernel '{}' adds up a row differently at other token counts",
+        name(options.kernel));
+  }
   if (options.max_sms && *options.max_sms < 1) {
     refuse(operation, "max_sms is {}, but must be at least 1", *options.max_sms);
   }

@@ -1,6 +1,7 @@
 // The one form that every dense operation is lowered to: a list of GEMM layers.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -29,6 +30,11 @@ inline MainLoop main_loop_of(const std::optional<WeightScales>& weight) {
   return weight ? traits(weight->scales.recipe).main_loop : MainLoop::k16Bit;
 }
 
+/// The values in a row of a weight, whose view has bytes if it has scales.
+inline std::int64_t inputs_of(const auto& weight, const std::optional<WeightScales>& scales) {
+  return scales ? weight.columns * traits(scales->scales.recipe).values_per_byte() : weight.columns;
+}
+
 /// act(weight(v) + bias), or act(gate(v) + gate_bias) * (weight(v) + bias) with a gate.
 /// Only a chain's first layer may have a gate.
 struct Layer {
@@ -43,6 +49,7 @@ struct Layer {
   GateClamp clamp = {};
 
   [[nodiscard]] MainLoop main_loop() const { return main_loop_of(scales); }
+  [[nodiscard]] std::int64_t inputs() const { return inputs_of(weight, scales); }
 };
 
 /// A call whose operands have been validated.
@@ -61,6 +68,9 @@ struct Chain {
     return std::span(layer_storage).first(layer_count);
   }
   [[nodiscard]] std::span<Layer> layers() { return std::span(layer_storage).first(layer_count); }
+  [[nodiscard]] bool has(MainLoop loop) const {
+    return std::ranges::count(layers(), loop, &Layer::main_loop) > 0;
+  }
 };
 
 /// Validates and lowers the arguments. Throws InvalidArgument.

@@ -52,8 +52,8 @@ void check_clamp(const Validator& check, const MoeArguments& arguments) {
   }
 }
 
-Layer split_gate_from_up(const MoeArguments& arguments) {
-  const std::int64_t rows = arguments.down.columns;
+/// Each has so many `rows`.
+Layer split_gate_from_up(const MoeArguments& arguments, std::int64_t rows) {
   const std::int64_t step = arguments.interleaved ? 2 : 1;
   const std::int64_t first_up = !arguments.gated ? 0 : arguments.interleaved ? 1 : rows;
   const auto scales_from = [&](std::int64_t row) -> std::optional<WeightScales> {
@@ -101,9 +101,8 @@ void for_each_extent(const Experts& experts,
     visit(name, extent_of(layer.weight, bytes, experts.count, strides.weight));
     if (layer.gate) visit(name, extent_of(*layer.gate, bytes, experts.count, strides.gate));
     if (const auto& scales = layer.scales) {  // Up's rows come last, so this covers the gate's.
-      visit(name,
-            extent_of(scale_view(layer.weight, *scales), bytes_per_scale(scales->scales.recipe),
-                      experts.count, scales->scales.matrix_stride));
+      for (const ConstMatrix& memory : memory_of_scales(layer.weight, *scales, experts.count))
+        visit(name, memory);
     }
     for (const auto& bias : {layer.bias, layer.gate_bias}) {
       if (bias)
@@ -124,8 +123,11 @@ Layer Experts::layer_of(int expert, int layer) const {
   for (auto* weight : {&own.scales, &own.gate_scales}) {
     if (!*weight || expert == 0) continue;
     ConstScales& scales = (*weight)->scales;
-    scales.data =
-        moved_by(scales.data, expert * scales.matrix_stride * bytes_per_scale(scales.recipe));
+    scales.data = moved_by(scales.data, expert * scales.matrix_stride * bytes_per_scale(scales));
+    if (ConstSecondary& secondary = scales.secondary; secondary.data != nullptr) {
+      secondary.data = moved_by(secondary.data, expert * secondary.matrix_stride *
+                                                    traits(scales.recipe).secondary_bytes());
+    }
   }
   return own;
 }
@@ -136,13 +138,17 @@ Experts make_unrouted_experts(const Validator& check, const MoeArguments& argume
   const ConstMatrices& down = arguments.down;
   check_weights(check, "gate_up", gate_up, arguments.gate_up_scales);
   check_weights(check, "down", down, arguments.down_scales);
-  const std::int64_t rows = down.columns * (arguments.gated ? 2 : 1);
-  if (gate_up.count != down.count || gate_up.rows != rows || gate_up.columns != inputs) {
+  Layer second{.weight = first_of(down),
+               .scales = weight_scales(arguments.down_scales, first_of(down))};
+  const std::int64_t rows = second.inputs() * (arguments.gated ? 2 : 1);
+  const std::int64_t columns =
+      inputs_of(gate_up, weight_scales(arguments.gate_up_scales, first_of(gate_up)));
+  if (gate_up.count != down.count || gate_up.rows != rows || columns != inputs) {
     refuse(check.operation(),
            "gate_up is [{}, {}, {}], but must be [{}, {}, {}] to take x and feed down, which is "
            "[{}, {}, {}]",
-           gate_up.count, gate_up.rows, gate_up.columns, down.count, rows, inputs, down.count,
-           down.rows, down.columns);
+           gate_up.count, gate_up.rows, columns, down.count, rows, inputs, down.count, down.rows,
+           second.inputs());
   }
   const auto check_bias = [&](std::string_view name, const std::optional<ConstMatrix>& bias,
                               std::int64_t size) {
@@ -157,11 +163,9 @@ Experts make_unrouted_experts(const Validator& check, const MoeArguments& argume
                         .map = arguments.expert_map.value_or(ConstVector{})};
   check.require_view("expert_map", as_row(choices.map), sizeof(std::int32_t));
 
-  Layer second{.weight = first_of(down),
-               .scales = weight_scales(arguments.down_scales, first_of(down))};
   if (const auto& bias = arguments.down_bias)
     second.bias = ConstVector{bias->data, down.rows, bias->column_stride};
-  Layer first = split_gate_from_up(arguments);
+  Layer first = split_gate_from_up(arguments, second.inputs());
   first.clamp = arguments.clamp;
   return {{check.operation(), arguments.dtype, {}, {first, second}, 2},
           static_cast<int>(down.count),

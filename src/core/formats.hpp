@@ -17,6 +17,7 @@ enum class MainLoop : std::uint8_t {
   k16Bit,
   kFp8,    ///< FP8 tensor cores. The accumulator is scaled after each K block.
   kMxfp8,  ///< The weights are widened exactly in registers, for the 16-bit tensor cores.
+  k4Bit,   ///< The same with their scales. On a GPU, only the decode kernel has it.
 };
 
 /// What the tensor cores take as the layer's input.
@@ -58,6 +59,7 @@ struct MainLoopTraits {
   [[nodiscard]] constexpr int activation_bytes() const { return quantizes_activations() ? 1 : 2; }
   /// The size of an element of a weight's view. Narrower values are packed into bytes.
   [[nodiscard]] constexpr int storage_bytes() const { return ceil_div(weight_bits, 8); }
+  [[nodiscard]] constexpr int values_per_element() const { return ceil_div(8, weight_bits); }
   [[nodiscard]] constexpr std::int64_t weight_bytes(std::int64_t values) const {
     return ceil_div(values * weight_bits, 8);
   }
@@ -94,6 +96,14 @@ TILEPIPE_HOST_DEVICE constexpr MainLoopTraits traits(MainLoop loop) {
               .max_tile_width = 128,
               .scale_row_alignment = 4,
               .typical_recipe = Recipe::kMxfp8};
+    case MainLoop::k4Bit:
+      return {.name = "4bit",
+              .label = "4-bit",
+              .weight_bits = 4,
+              .block_k = 256,
+              .swapping = Swapping::kAlways,
+              .max_tile_width = 128,
+              .typical_recipe = Recipe::kInt4};
   }
   return {};
 }
@@ -101,7 +111,11 @@ TILEPIPE_HOST_DEVICE constexpr MainLoopTraits traits(MainLoop loop) {
 enum class ScaleType : std::uint8_t {
   kFloat32,
   kE8M0,  ///< One byte, which stands for 2^(byte - 127).
+  kE4M3,
+  kWide,  ///< As ConstScales::scale_type says.
 };
+
+enum class CodeType : std::uint8_t { kFp8, kInteger, kE2M1 };
 
 /// As the side of a block: all of the matrix. No size reaches it.
 inline constexpr std::int64_t kWhole = std::int64_t{1} << 31;
@@ -109,19 +123,23 @@ inline constexpr std::int64_t kWhole = std::int64_t{1} << 31;
 struct FormatTraits {
   const char* name = nullptr;
   int bits = 0;  ///< Of one value.
+  CodeType code_type = CodeType::kFp8;
   /// The values that share a scale. Both sides are powers of two.
   std::int64_t block_rows = kWhole;
   std::int64_t block_columns = kWhole;
   ScaleType scale_type = ScaleType::kFloat32;
-  /// Each block has an offset beside its scale.
+  /// Each block may have an offset beside its scale.
   bool has_zero_points = false;
-  /// One FP32 number for the matrix multiplies the scales of its blocks.
-  bool has_tensor_scale = false;
+  /// An FP32 number for the matrix, or for each row, multiplies the scales of its blocks.
+  bool has_global_scale = false;
   MainLoop main_loop = MainLoop::k16Bit;
 
-  [[nodiscard]] constexpr int scale_bytes() const {
-    return scale_type == ScaleType::kFloat32 ? 4 : 1;
+  [[nodiscard]] constexpr int scale_bytes(WideType wide = WideType::kFloat32) const {
+    if (scale_type == ScaleType::kE8M0 || scale_type == ScaleType::kE4M3) return 1;
+    return wide == WideType::kFloat32 ? 4 : 2;
   }
+  [[nodiscard]] constexpr int secondary_bytes() const { return has_global_scale ? 4 : 1; }
+  [[nodiscard]] constexpr int values_per_byte() const { return bits == 4 ? 2 : 1; }
   [[nodiscard]] constexpr int row_shift() const {
     return std::countr_zero<std::uint64_t>(block_rows);
   }
@@ -137,8 +155,21 @@ struct FormatTraits {
     return block_rows == 1 && block_columns == kWhole;
   }
   /// quantize() can give the transpose too, which needs blocks of its own.
-  [[nodiscard]] constexpr bool has_transpose() const { return scale_type == ScaleType::kE8M0; }
+  [[nodiscard]] constexpr bool has_transpose() const {
+    return bits == 8 && scale_type == ScaleType::kE8M0;
+  }
 };
+
+TILEPIPE_HOST_DEVICE constexpr FormatTraits int4_format(const char* name, std::int64_t group_size) {
+  return {.name = name,
+          .bits = 4,
+          .code_type = CodeType::kInteger,
+          .block_rows = 1,
+          .block_columns = group_size,
+          .scale_type = ScaleType::kWide,
+          .has_zero_points = true,
+          .main_loop = MainLoop::k4Bit};
+}
 
 TILEPIPE_HOST_DEVICE constexpr FormatTraits traits(Recipe recipe) {
   switch (recipe) {
@@ -158,6 +189,27 @@ TILEPIPE_HOST_DEVICE constexpr FormatTraits traits(Recipe recipe) {
               .block_columns = 32,
               .scale_type = ScaleType::kE8M0,
               .main_loop = MainLoop::kMxfp8};
+    case Recipe::kInt4: return int4_format("int4", 128);
+    case Recipe::kInt4Group64: return int4_format("int4_g64", 64);
+    case Recipe::kInt4Group32: return int4_format("int4_g32", 32);
+    case Recipe::kInt4Row: return int4_format("int4_row", kWhole);
+    case Recipe::kMxfp4:
+      return {.name = "mxfp4",
+              .bits = 4,
+              .code_type = CodeType::kE2M1,
+              .block_rows = 1,
+              .block_columns = 32,
+              .scale_type = ScaleType::kE8M0,
+              .main_loop = MainLoop::k4Bit};
+    case Recipe::kNvfp4:
+      return {.name = "nvfp4",
+              .bits = 4,
+              .code_type = CodeType::kE2M1,
+              .block_rows = 1,
+              .block_columns = 16,
+              .scale_type = ScaleType::kE4M3,
+              .has_global_scale = true,
+              .main_loop = MainLoop::k4Bit};
   }
   return {};
 }
@@ -166,9 +218,12 @@ inline constexpr auto kMainLoops = enumerators<MainLoop>();
 inline constexpr auto kRecipes = enumerators<Recipe>();
 
 /// A main loop is written for the blocks of its typical format. One that scales the accumulator
-/// also takes blocks that span a whole side, and a scale for each row.
+/// also takes blocks that span a whole side, and a scale for each row. The 4-bit loop takes any
+/// group of one row that is no narrower than a matrix instruction.
 constexpr bool fits_its_main_loop(Recipe recipe) {
   const FormatTraits format = traits(recipe);
+  if (format.main_loop == MainLoop::k4Bit)
+    return format.bits == 4 && format.block_rows == 1 && format.block_columns >= 16;
   const MainLoopTraits loop = traits(format.main_loop);
   const FormatTraits typical = traits(loop.typical_recipe);
   const auto fits = [&](std::int64_t side, std::int64_t typical_side) {

@@ -90,11 +90,11 @@ TILEPIPE_HOST_DEVICE float decode_e8m0(std::uint8_t byte) {
   return float_of(byte == 0 ? 1U << 22 : std::uint32_t{byte} << 23);
 }
 
-/// The least power of two that brings a block, whose largest magnitude_bits() is `peak`, into the
-/// format's range. It comes from the bits because log2 errs next to a boundary.
-TILEPIPE_HOST_DEVICE std::uint8_t e8m0_scale(Fp8Format format, std::uint32_t peak) {
+/// The least power of two that brings a block, whose largest magnitude_bits() is `peak`, down to
+/// `largest`. It comes from the bits because log2 errs next to a boundary.
+TILEPIPE_HOST_DEVICE std::uint8_t e8m0_scale(float largest, std::uint32_t peak) {
   if (peak >= kFloatInfinityBits) return peak == kFloatInfinityBits ? 254 : kNanScaleByte;
-  const std::uint32_t fits_least_scale = bits_of(encoding_of(format).largest) - (127U << 23);
+  const std::uint32_t fits_least_scale = bits_of(largest) - (127U << 23);
   if (peak <= fits_least_scale) return 0;
   return static_cast<std::uint8_t>((peak - fits_least_scale + (1U << 23) - 1) >> 23);
 }

@@ -23,11 +23,10 @@ std::vector<Chain> make_groups(const GroupedGemmArguments& arguments) {
   }
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     for (std::size_t other = 0; other < inputs.size(); ++other) {
-      const auto [values, their_scales] =
-          memory_of(weights[other], groups[other].layers()[0].scales);
-      if (other != i && (may_overlap(outs[i], inputs[other]) || may_overlap(outs[i], values) ||
-                         may_overlap(outs[i], their_scales) ||
-                         (other < i && may_overlap(outs[i], outs[other])))) {
+      const auto overlaps = [&](const ConstMatrix& view) { return may_overlap(outs[i], view); };
+      const auto weight = memory_of(weights[other], groups[other].layers()[0].scales);
+      if (other != i && (overlaps(inputs[other]) || std::ranges::any_of(weight, overlaps) ||
+                         (other < i && overlaps(outs[other])))) {
         refuse(kOperation,
                "the output of group {} (at {}) overlaps an operand of group {}, but must be apart",
                i, outs[i].data, other);

@@ -117,7 +117,8 @@ RoutedExperts checked_experts(const Validator& check, DType dtype, const Moe& mo
                              .down_scales = moe.down_scales,
                              .expert_map = moe.expert_map};
   RoutedExperts routed{make_unrouted_experts(check, weights, hidden), moe.router, std::nullopt};
-  check.shape("block.down", routed.experts.chain.layers()[1].weight, hidden, moe.down.columns,
+  const Layer& down = routed.experts.chain.layers()[1];
+  check.shape("block.down", shape_in_values(down.weight, down.scales), hidden, down.inputs(),
               "for each expert, to be added to the residual");
   check_router(check, moe.router, hidden);
   const std::int64_t choices = moe.expert_map ? moe.expert_map->size : moe.down.count;
@@ -196,7 +197,8 @@ LayerCall make_layer(const LayerArguments& arguments) {
     const BlockNames& names = moe != nullptr ? kSharedNames : kBlockNames;
     call.block =
         Validator(kLayerName, dtype, mlp->activation, out).block(*mlp, names, stream, hidden);
-    check.shape(names.down, mlp->down, hidden, mlp->up.rows, "to be added to the residual");
+    check.shape(names.down, shape_in_values(mlp->down, call.block->back().scales), hidden,
+                mlp->up.rows, "to be added to the residual");
   }
   if (moe != nullptr) {
     call.routed =

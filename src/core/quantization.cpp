@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/arithmetic.hpp"
+#include "core/quantized_weight.hpp"
 #include "core/scales.hpp"
 #include "core/validator.hpp"
 
@@ -48,11 +49,21 @@ class StackValidator {
   /// `bytes` must have been added.
   void add(std::string_view name, const ConstScales& scales, const ConstMatrices& bytes, Use use) {
     require_known(operation_, name, scales);
-    const ScaleGrid grid = scale_grid(scales.recipe, bytes.rows, bytes.columns);
+    const ScaleGrid grid = scale_grid(scales.recipe, bytes);
     add(name,
         {scales.data, bytes.count, grid.rows, grid.columns, scales.matrix_stride, scales.row_stride,
          scales.column_stride},
-        traits(scales.recipe).scale_bytes(), use);
+        bytes_per_scale(scales), use);
+    const FormatTraits format = traits(scales.recipe);
+    const auto& [data, row_stride, column_stride, matrix_stride] = scales.secondary;
+    if (data == nullptr && !format.has_global_scale) return;
+    if (format.has_global_scale && use == kWritten && row_stride != 0)
+      refuse(operation_, "the global scales have a row_stride of {}, but it must be 0", row_stride);
+    const ScaleGrid own =
+        format.has_global_scale ? ScaleGrid{row_stride == 0 ? 1 : grid.rows, 1} : grid;
+    add("the secondary array",
+        {data, bytes.count, own.rows, own.columns, matrix_stride, row_stride, column_stride},
+        format.secondary_bytes(), use);
   }
 
   void require_shape(std::string_view name, const ConstMatrices& view, const ConstMatrices& like,
@@ -105,7 +116,14 @@ void validate(const QuantizeArguments& arguments) {
   const auto& [type, source, out, transposed] = arguments;
   StackValidator views("quantize", type);
   views.add("source", source, fp8::bytes_of(type), StackValidator::kRead);
-  views.require_shape("out.bytes", out.bytes, source, "the shape of the source");
+  const int packed = traits(out.scales.recipe).values_per_byte();
+  if (source.columns % packed != 0) {
+    refuse("quantize", "the source has {} columns, but {} needs an even number", source.columns,
+           name(out.scales.recipe));
+  }
+  views.require_shape(
+      "out.bytes", out.bytes, {nullptr, source.count, source.rows, source.columns / packed},
+      packed == 1 ? "the shape of the source" : "a byte for two values of the source");
   views.add("out.bytes", out.bytes, 1, StackValidator::kWritten);
   views.add("out.scales", out.scales, out.bytes, StackValidator::kWritten);
   if (!transposed) return;
@@ -130,7 +148,9 @@ void validate(const DequantizeArguments& arguments) {
   StackValidator views("dequantize", type);
   views.add("bytes", bytes, 1, StackValidator::kRead);
   views.add("scales", scales, bytes, StackValidator::kRead);
-  views.require_shape("out", out, bytes, "the shape of the bytes");
+  const int packed = traits(scales.recipe).values_per_byte();
+  views.require_shape("out", out, {nullptr, bytes.count, bytes.rows, bytes.columns * packed},
+                      packed == 1 ? "the shape of the bytes" : "two values for each byte");
   views.add("out", out, fp8::bytes_of(type), StackValidator::kWritten);
 }
 

@@ -14,14 +14,28 @@ namespace tilepipe {
 
 using Expansions = std::vector<DequantizeArguments>;
 
-/// Replaces kDenseStride, which only the public functions take. `bytes` need not be valid yet.
+/// Of one matrix of these bytes, which need not be valid yet.
+inline ScaleGrid scale_grid(Recipe recipe, const auto& bytes) {
+  return scale_grid(
+      recipe, std::clamp<std::int64_t>(bytes.rows, 0, kMaxExtent),
+      std::clamp<std::int64_t>(bytes.columns, 0, kMaxExtent) * traits(recipe).values_per_byte());
+}
+
+/// Replaces kDenseStride, which only the public functions take.
 template <typename AnyScales, typename Bytes>
 AnyScales with_strides(AnyScales scales, const Bytes& bytes) {
-  const ScaleGrid grid =
-      scale_grid(scales.recipe, std::clamp<std::int64_t>(bytes.rows, 0, kMaxExtent),
-                 std::clamp<std::int64_t>(bytes.columns, 0, kMaxExtent));
-  if (scales.row_stride == kDenseStride) scales.row_stride = grid.columns;
-  if (scales.matrix_stride == kDenseStride) scales.matrix_stride = grid.rows * grid.columns;
+  const auto fill = [](auto& array, std::int64_t row_stride, std::int64_t matrix_stride) {
+    if (array.row_stride == kDenseStride) array.row_stride = row_stride;
+    if (array.matrix_stride == kDenseStride) array.matrix_stride = matrix_stride;
+  };
+  const auto [rows, columns] = scale_grid(scales.recipe, bytes);
+  fill(scales, columns, rows * columns);
+  if (traits(scales.recipe).has_global_scale) {
+    const auto stride = std::clamp<std::int64_t>(scales.secondary.row_stride, 0, kMaxExtent);
+    fill(scales.secondary, 0, stride == 0 ? 1 : rows * stride);
+  } else {
+    fill(scales.secondary, columns, rows * columns);
+  }
   return scales;
 }
 
@@ -39,12 +53,21 @@ inline std::int64_t storage_bytes(const std::optional<WeightScales>& scales) {
 inline std::int64_t bytes_per_scale(Recipe recipe) {
   return traits(recipe).scale_bytes();
 }
+inline std::int64_t bytes_per_scale(const ConstScales& scales) {
+  return traits(scales.recipe).scale_bytes(scales.scale_type);
+}
 
 /// The scales of the stored matrix, down to those of the weight's last row.
 ConstMatrix scale_view(const ConstMatrix& weight, const WeightScales& scales);
 
-/// Views of 16-bit elements that cover a weight and its scales, if it has any.
-std::array<ConstMatrix, 2> memory_of(const ConstMatrix& weight,
+/// The same for its zero points or global scales. It is empty if the weight has neither.
+ConstMatrix secondary_view(const ConstMatrix& weight, const WeightScales& scales);
+
+/// Views of 16-bit elements that cover the scales of `count` weights, and what lies beside them.
+std::array<ConstMatrix, 2> memory_of_scales(const ConstMatrix& weight, const WeightScales& scales,
+                                            std::int64_t count = 1);
+/// The same for one weight with its scales, if it has any.
+std::array<ConstMatrix, 3> memory_of(const ConstMatrix& weight,
                                      const std::optional<WeightScales>& scales);
 
 /// Takes room for the 16-bit values, and notes the step that writes them.

@@ -8,12 +8,6 @@
 
 namespace tilepipe::fp8 {
 
-// Here and in the quantisers a value is one byte times one scale.
-static_assert(std::ranges::all_of(kRecipes, [](Recipe recipe) {
-  const FormatTraits format = traits(recipe);
-  return format.bits == 8 && !format.has_zero_points && !format.has_tensor_scale;
-}));
-
 inline constexpr int kBlockSide = traits(traits(MainLoop::kFp8).typical_recipe).block_rows;
 inline constexpr int kMxValues = traits(traits(MainLoop::kMxfp8).typical_recipe).block_columns;
 
@@ -64,15 +58,6 @@ TILEPIPE_HOST_DEVICE float scale_of(const ConstScales& scales, Position at) {
 TILEPIPE_HOST_DEVICE float scale_of(const WeightScales& weight, std::int64_t row,
                                     std::int64_t column) {
   return scale_of(weight.scales, {0, weight.first_row + row * weight.row_step, column});
-}
-
-/// A quantised weight's value, in FP32.
-TILEPIPE_HOST_DEVICE float value_of(const ConstMatrix& weight, const WeightScales& scales,
-                                    std::int64_t row, std::int64_t column) {
-  const auto* bytes = static_cast<const std::uint8_t*>(weight.data);
-  return decode(scales.scales.format,
-                bytes[row * weight.row_stride + column * weight.column_stride]) *
-         scale_of(scales, row, column);
 }
 
 }  // namespace tilepipe::fp8

@@ -26,7 +26,7 @@ ChainShape shape_of(const Chain& chain) {
   ChainShape shape{.tokens = chain.x.rows};
   for (const Layer& layer : chain.layers()) {
     shape.layer_storage[shape.layer_count++] = {
-        layer.weight.columns,   layer.weight.rows,
+        layer.inputs(),         layer.weight.rows,
         layer.gate.has_value(), is_read_transposed(layer),
         layer.activation,       layer.gate && !is_one_stride_apart(*layer.gate, layer.weight)};
   }

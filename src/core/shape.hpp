@@ -1,6 +1,7 @@
 // All that planning needs to know of a chain: sizes and layouts, but no pointers.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
@@ -53,6 +54,9 @@ struct ChainShape {
     return std::span(layer_storage).first(layer_count);
   }
   [[nodiscard]] MainLoop main_loop() const { return layer_storage[0].main_loop; }
+  [[nodiscard]] bool has(MainLoop loop) const {
+    return std::ranges::count(layers(), loop, &LayerShape::main_loop) > 0;
+  }
   friend bool operator==(const ChainShape&, const ChainShape&) = default;
 };
 

@@ -43,9 +43,26 @@ bool require_strided(std::string_view operation, std::string_view name, const vo
 
 inline void require_known(std::string_view operation, std::string_view name,
                           const ConstScales& scales) {
-  if (is_known(scales.recipe) && scales.format <= Fp8Format::kE5M2) return;
-  refuse(operation, "recipe {} or format {} of {} is not a known value",
-         static_cast<int>(scales.recipe), static_cast<int>(scales.format), name);
+  if (!is_known(scales.recipe) || scales.format > Fp8Format::kE5M2) {
+    refuse(operation, "recipe {} or format {} of {} is not a known value",
+           static_cast<int>(scales.recipe), static_cast<int>(scales.format), name);
+  }
+  const FormatTraits format = traits(scales.recipe);
+  const auto require = [&](bool holds, std::string_view field) {
+    if (!holds) refuse(operation, "{} has a {} that {} does not take", name, field, format.name);
+  };
+  require(scales.format == Fp8Format::kE4M3 || format.code_type == CodeType::kFp8, "format");
+  require(format.scale_type == ScaleType::kWide ? scales.scale_type <= WideType::kFloat32
+                                                : scales.scale_type == WideType::kFloat32,
+          "scale_type");
+  require(scales.secondary.data == nullptr || format.has_zero_points || format.has_global_scale,
+          "secondary array");
+}
+
+/// A weight's shape in values, for a check of that alone.
+inline ConstMatrix shape_in_values(const ConstMatrix& weight,
+                                   const std::optional<WeightScales>& scales) {
+  return {nullptr, weight.rows, inputs_of(weight, scales)};
 }
 
 /// What messages call a block's tensors.
@@ -97,9 +114,9 @@ class Validator {
               const std::optional<WeightScales>& scales, std::string_view source,
               std::int64_t inputs) const {
     weight(name, view, scales);
-    if (view.columns != inputs) {
+    if (inputs_of(view, scales) != inputs) {
       refuse(operation_, "{} is [{}, {}], but must be [out, {}] to take {}", name, view.rows,
-             view.columns, inputs, source);
+             inputs_of(view, scales), inputs, source);
     }
   }
 
@@ -146,7 +163,8 @@ class Validator {
     clamp(mlp.clamp);
     if (mlp.gate) {
       weight(names.gate, *mlp.gate, first.gate_scales);
-      shape(names.gate, *mlp.gate, mlp.up.rows, mlp.up.columns, "the shape of up");
+      shape(names.gate, shape_in_values(*mlp.gate, first.gate_scales), mlp.up.rows, inputs,
+            "the shape of up");
     } else if (mlp.gate_bias || mlp.gate_scales || mlp.clamp != GateClamp{}) {
       refuse(operation_, "{} was given, but needs a gate",
              mlp.gate_bias     ? names.gate_bias
@@ -186,10 +204,26 @@ class Validator {
     if (is_empty(weight) || count == 0) return;
     fmt::memory_buffer text;  // On the stack.
     fmt::format_to(fmt::appender(text), "the view of {}'s scales", name);
-    const std::string_view label(text.data(), text.size());
-    const std::int64_t bytes = bytes_per_scale(stored.recipe);
-    require_view(label, scale_view(weight, scales), bytes);
-    if (count > 1) require_view(label, {stored.data, count, 1, stored.matrix_stride}, bytes);
+    const auto require_stack = [&](const ConstMatrix& first, std::int64_t stride,
+                                   std::int64_t bytes) {
+      require_view({text.data(), text.size()}, first, bytes);
+      // The decode kernel steps from row to row, and along a row, in 32 bits.
+      constexpr std::int64_t kStepLimit = 1 << 29;
+      const std::int64_t step = std::max(first.rows > 1 ? first.row_stride : 0,
+                                         first.columns > 1 ? first.column_stride : 0);
+      if (traits(stored.recipe).bits == 4 && step >= kStepLimit) {
+        refuse(operation_, "{} has a stride of {}, but must stay under {}", fmt::to_string(text),
+               step, kStepLimit);
+      }
+      if (count > 1)
+        require_view({text.data(), text.size()}, {first.data, count, 1, stride}, bytes);
+    };
+    require_stack(scale_view(weight, scales), stored.matrix_stride, bytes_per_scale(stored));
+    const ConstMatrix secondary = secondary_view(weight, scales);
+    if (is_empty(secondary)) return;
+    fmt::format_to(fmt::appender(text), ".secondary");
+    require_stack(secondary, stored.secondary.matrix_stride,
+                  traits(stored.recipe).secondary_bytes());
   }
 
   void require_view(std::string_view name, const ConstMatrix& view,

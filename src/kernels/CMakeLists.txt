@@ -1,6 +1,6 @@
 # These also serve GPUs other than Hopper.
 tilepipe_join_cuda_files(small_kernels copy.cu exchange.cu measuring.cu pointwise.cu quantize.cu
-                         route.cu router.cu)
+                         quantize_four_bit.cu route.cu router.cu)
 tilepipe_add_part(portable_kernels ${small_kernels})
 tilepipe_compile_for_every_gpu(tilepipe_portable_kernels)
 
@@ -11,7 +11,10 @@ foreach(shard ${shards})
   configure_file(hopper/shard.cu.in shard_${shard}.cu @ONLY)
   list(APPEND shard_files ${CMAKE_CURRENT_BINARY_DIR}/shard_${shard}.cu)
 endforeach()
-tilepipe_add_part(hopper_kernels ${shard_files} decode/bf16.cu decode/fp16.cu decode/experts.cu)
+foreach(kind bf16 fp16 experts)
+  list(APPEND decode_files decode/${kind}.cu decode/${kind}_four_bit.cu)
+endforeach()
+tilepipe_add_part(hopper_kernels ${shard_files} ${decode_files})
 target_compile_options(tilepipe_hopper_kernels PRIVATE --generate-code=arch=compute_90a,code=sm_90a)
 
 # One PTX serves several GPUs, so that only ptxas runs for each. A GPU that matches none of them

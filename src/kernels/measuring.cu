@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
-#include "core/scales.hpp"
+#include "core/four_bit.hpp"
 #include "kernels/common/element.cuh"
 #include "kernels/measuring.hpp"
 #include "kernels/random_normal.hpp"
@@ -55,15 +55,19 @@ __global__ void __launch_bounds__(kTile* kTile)
   const std::int64_t loaded_output = first_output + threadIdx.y;
   const auto weight_at = [&](std::int64_t k) {
     return scales.scales.data == nullptr ? value_at(dtype, weight, loaded_output, k)
-                                         : fp8::value_of(weight, scales, loaded_output, k);
+                                         : value_of(weight, scales, loaded_output, k);
   };
 
+  const bool is_packed =
+      scales.scales.data != nullptr && trait<&FormatTraits::bits>(scales.scales.recipe) == 4;
+  const std::int64_t inputs = is_packed ? 2 * weight.columns : weight.columns;
+
   float sum = 0;
-  for (std::int64_t first_k = 0; first_k < weight.columns; first_k += kTile) {
+  for (std::int64_t first_k = 0; first_k < inputs; first_k += kTile) {
     const std::int64_t k = first_k + threadIdx.x;
-    const bool inside = k < weight.columns;
+    const bool inside = k < inputs;
     input_tile[threadIdx.y][threadIdx.x] =
-        inside && row < row_count ? input[row * weight.columns + k] : 0.0F;
+        inside && row < row_count ? input[row * inputs + k] : 0.0F;
     weight_tile[threadIdx.y][threadIdx.x] =
         inside && loaded_output < weight.rows ? weight_at(k) : 0.0F;
     __syncthreads();

@@ -27,6 +27,7 @@ struct Conversion {
 /// With FP32 scales, a block is a square or spans squares. Microscaling has a kernel of its own.
 constexpr bool has_kernels(Recipe recipe) {
   const FormatTraits format = traits(recipe);
+  if (format.bits == 4) return true;
   if (format.scale_type == ScaleType::kE8M0)
     return format.block_rows == 1 && format.block_columns == fp8::kMxValues;
   return format.block_columns >= kSide;
@@ -156,7 +157,8 @@ __device__ __forceinline__ void store_mx(const Quantized& out, Position at, cons
 #pragma unroll
   for (const float value : run.values) peak = max(peak, fp8::magnitude_bits(value));
   const Fp8Format format = out.scales.format;
-  const std::uint8_t scale = fp8::e8m0_scale(format, largest_among<kRunsPerMxBlock>(peak));
+  const std::uint8_t scale =
+      fp8::e8m0_scale(fp8::encoding_of(format).largest, largest_among<kRunsPerMxBlock>(peak));
   if (at.column % fp8::kMxValues == 0 && contains(out.bytes, at)) {
     static_cast<std::uint8_t*>(out.scales.data)[fp8::scale_offset(out.scales, at)] = scale;
   }
@@ -217,6 +219,7 @@ cudaError_t launch_conversion(const QuantizeArguments& arguments, cudaStream_t s
   const Conversion job{arguments.type, arguments.source, arguments.out};
   const Recipe recipe = job.out.scales.recipe;
   const FormatTraits format = traits(recipe);
+  if (format.bits == 4) return launch_four_bit_conversion(arguments, stream);
   const std::int64_t squares = squares_of(job.source);
   if (format.scale_type == ScaleType::kE8M0) {
     return launch(quantize_mx_kernel, squares, stream, job,
@@ -238,6 +241,8 @@ cudaError_t launch_conversion(const QuantizeArguments& arguments, cudaStream_t s
 }
 
 cudaError_t launch_conversion(const DequantizeArguments& arguments, cudaStream_t stream) {
+  if (traits(arguments.scales.recipe).bits == 4)
+    return launch_four_bit_conversion(arguments, stream);
   return launch(dequantize_kernel, squares_of(arguments.bytes), stream, arguments);
 }
 

@@ -10,4 +10,8 @@ namespace tilepipe::kernels {
 cudaError_t launch_conversion(const QuantizeArguments& arguments, cudaStream_t stream);
 cudaError_t launch_conversion(const DequantizeArguments& arguments, cudaStream_t stream);
 
+/// The part of those for 4-bit recipes.
+cudaError_t launch_four_bit_conversion(const QuantizeArguments& arguments, cudaStream_t stream);
+cudaError_t launch_four_bit_conversion(const DequantizeArguments& arguments, cudaStream_t stream);
+
 }  // namespace tilepipe::kernels

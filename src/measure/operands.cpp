@@ -9,6 +9,7 @@
 #include "core/arithmetic.hpp"
 #include "core/number_format.hpp"
 #include "core/quantized_weight.hpp"
+#include "core/refuse.hpp"
 #include "kernels/random_normal.hpp"
 
 namespace tilepipe {
@@ -34,24 +35,32 @@ StoredWeights random_quantized(Operands& operands, Quantization kind, std::int64
                                std::int64_t rows, std::int64_t columns, float scale) {
   const Device device = operands.device;
   const FormatTraits format = traits(kind.recipe);
-  const std::int64_t stride = round_up(columns, kRowAlignmentBytes);
+  const int packed = format.values_per_byte();
+  if (columns % packed != 0)
+    refuse("quantize", "a weight has {} inputs, but {} needs an even number", columns, format.name);
+  const std::int64_t stride = round_up(columns / packed, kRowAlignmentBytes);
   const ScaleGrid grid = scale_grid(kind.recipe, rows, columns);
+  const WideType scale_type =
+      format.scale_type == ScaleType::kWide ? wide_type(operands.dtype) : WideType::kFloat32;
   const std::int64_t scale_stride =
       round_up(grid.columns,
                std::max(1, traits(format.main_loop).scale_row_alignment / format.scale_bytes()));
   Buffer bytes(device, count * rows * stride);
-  Buffer scales(device, count * grid.rows * scale_stride * format.scale_bytes());
-  const Quantized out{
-      {bytes.data(), count, rows, columns, rows * stride, stride},
-      {kind.recipe, kind.format, scales.data(), scale_stride, 1, grid.rows * scale_stride}};
+  Buffer scales(device, count * grid.rows * scale_stride * format.scale_bytes(scale_type));
+  Quantized out{{bytes.data(), count, rows, columns / packed, rows * stride, stride},
+                {kind.recipe, kind.format, scales.data(), scale_stride, 1, grid.rows * scale_stride,
+                 scale_type}};
   operands.inputs.insert(operands.inputs.end(), {bytes, scales});
   const auto seed = static_cast<std::uint32_t>(operands.inputs.size());
+  if (format.has_global_scale)
+    out.scales.secondary.data = operands.inputs.emplace_back(device, count * sizeof(float)).data();
+  out.scales = with_strides(out.scales, out.bytes);
 
-  const Buffer source(device, bytes.bytes() * kElementBytes);
+  const Buffer source(device, bytes.bytes() * packed * kElementBytes);
   fill_random(device, DType::kBFloat16, source, scale, seed);
-  bytes.fill(0xFF);  // NaN between the rows.
-  ConstMatrices view = out.bytes;
-  view.data = source.data();
+  bytes.fill(0xFF);  // In FP8, NaN between the rows.
+  const ConstMatrices view{source.data(),          count,          rows, columns,
+                           rows * stride * packed, stride * packed};
   quantize_and_wait(device, {.source = view, .out = out});
   if (format.scale_type == ScaleType::kFloat32) spread_scales(scales, seed);
   return {out.bytes, out.scales};

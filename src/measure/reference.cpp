@@ -12,8 +12,8 @@
 
 #include "backend/cuda/measuring.hpp"
 #include "core/activation.hpp"
+#include "core/four_bit.hpp"
 #include "core/number_format.hpp"
-#include "core/scales.hpp"
 #include "core/view.hpp"
 
 namespace tilepipe {
@@ -58,10 +58,11 @@ std::vector<float> weight_panel(DType dtype, const ConstMatrix& weight,
                                 const std::optional<WeightScales>& scales, const Rows& rows) {
   if (!scales) return gather_rows(Device::cpu(), dtype, weight, rows);
   std::vector<float> panel;
-  panel.reserve(rows.size() * weight.columns);
+  const std::int64_t inputs = inputs_of(weight, scales);
+  panel.reserve(rows.size() * inputs);
   for (const std::int64_t row : rows) {
-    for (std::int64_t column = 0; column < weight.columns; ++column) {
-      panel.push_back(fp8::value_of(weight, *scales, row, column));
+    for (std::int64_t column = 0; column < inputs; ++column) {
+      panel.push_back(value_of(weight, *scales, row, column));
     }
   }
   return panel;
@@ -73,11 +74,11 @@ std::vector<float> product(Device device, DType dtype, const std::vector<float>&
   if (!device.is_cpu()) return gpu::reference_product(device, dtype, input, weight, scales);
   std::vector<float> result(row_count * weight.rows);
   Eigen::Map<FloatMatrix> outputs(result.data(), row_count, weight.rows);
-  const Eigen::Map<const FloatMatrix> left(input.data(), row_count, weight.columns);
+  const Eigen::Map<const FloatMatrix> left(input.data(), row_count, inputs_of(weight, scales));
   for (std::int64_t first = 0; first < weight.rows; first += kPanelRows) {
     const std::int64_t count = std::min(kPanelRows, weight.rows - first);
     const std::vector<float> panel = weight_panel(dtype, weight, scales, row_range(first, count));
-    const Eigen::Map<const FloatMatrix> right(panel.data(), count, weight.columns);
+    const Eigen::Map<const FloatMatrix> right(panel.data(), count, left.cols());
     outputs.middleCols(first, count).noalias() = left * right.transpose();
   }
   return result;

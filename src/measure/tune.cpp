@@ -27,15 +27,20 @@ void refuse_unless_tunable(const ChainShape& shape, const Execution& execution, 
     refuse(kOperation, "{}, but only pipelined calls on the whole GPU take a tuned choice",
            options.max_sms ? fmt::format("max_sms is {}", *options.max_sms) : "pipelined is false");
   }
+  if (options.batch_invariant)
+    refuse(kOperation, "batch_invariant is set, but such calls take no tuned choice");
   for (const LayerShape& layer : shape.layers()) {
     if (shape.tokens > 0 && layer.inputs > 0 && layer.outputs > 0) continue;
     refuse(kOperation, "a layer takes {} tokens from width {} to {}, but no size may be zero",
            shape.tokens, layer.inputs, layer.outputs);
   }
-  if (traits(shape.main_loop()).is_quantized() && !takes_quantized(execution)) {
+  const bool has_four_bits = shape.has(MainLoop::k4Bit);
+  if (traits(shape.main_loop()).is_quantized() && !takes_quantized(execution, has_four_bits) &&
+      !(offers_decode(execution) && fits_decode(shape))) {
     refuse(kOperation,
-           "the weights are quantised, but only the Hopper kernel multiplies them as they are; "
-           "this route dequantises them, so tune 16-bit weights of their shape");
+           "the weights are quantised, but only the {} kernel multiplies them as they are; "
+           "this route dequantises them, so tune 16-bit weights of their shape",
+           has_four_bits ? "decode" : "Hopper");
   }
   if (execution.device.is_cpu()) {
     refuse(kOperation, "the device is the CPU, but only calls on a GPU can be tuned");
@@ -197,7 +202,7 @@ TuneReport tune(const LayerArguments& arguments, const Execution& execution, dou
   }
   std::vector<LayerShape> projections;
   const auto add = [&](const Layer& each) {
-    projections.push_back({each.weight.columns, each.weight.rows, false, is_read_transposed(each)});
+    projections.push_back({each.inputs(), each.weight.rows, false, is_read_transposed(each)});
   };
   if (call.out_proj) add(*call.out_proj);
   std::ranges::for_each(call.next_proj, add);

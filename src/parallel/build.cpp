@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "backend/cuda/streams.hpp"
+#include "core/quantized_weight.hpp"
 #include "core/refuse.hpp"
 #include "measure/random_block.hpp"
 #include "measure/reference.hpp"
@@ -246,7 +247,7 @@ ParallelBlock build(const MlpWeights& weights, const ParallelSetup& setup,
   const auto& [dtype, up, down, activation, gate, up_bias, gate_bias, down_bias, up_scales,
                gate_scales, down_scales] = weights;
   MlpArguments arguments{dtype,
-                         no_tokens(up.columns),
+                         no_tokens(inputs_of(up, weight_scales(up_scales, up))),
                          up,
                          down,
                          activation,
@@ -265,10 +266,12 @@ ParallelBlock build(const MlpWeights& weights, const ParallelSetup& setup,
 ParallelBlock build(const ChainWeights& weights, const ParallelSetup& setup,
                     const BuildOverrides& overrides) {
   const auto& [dtype, layers, activation, scales] = weights;
+  const ConstMatrix first = layers.empty() ? ConstMatrix{} : layers.front();
+  const auto first_scales = weight_scales(scales.empty() ? std::nullopt : scales.front(), first);
   return build_from(
       "ParallelChain",
-      ChainArguments{dtype, no_tokens(layers.empty() ? 0 : layers.front().columns), layers,
-                     activation, no_tokens(layers.empty() ? 0 : layers.back().rows), scales},
+      ChainArguments{dtype, no_tokens(inputs_of(first, first_scales)), layers, activation,
+                     no_tokens(layers.empty() ? 0 : layers.back().rows), scales},
       setup, overrides);
 }
 

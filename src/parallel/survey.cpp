@@ -108,6 +108,8 @@ std::vector<Processor> own_devices(const ParallelSetup& setup) {
 void validate(const Chain& chain, const ParallelSetup& setup) {
   const std::string_view operation = chain.operation;
   validate(operation, setup.options);
+  if (setup.options.batch_invariant)
+    refuse(operation, "batch_invariant is set, but a strategy's sums depend on the token count");
   if (setup.strategy > Strategy::kHybrid) {
     refuse(operation, "strategy {} is not a known value", static_cast<int>(setup.strategy));
   }
@@ -130,7 +132,7 @@ void validate(const Chain& chain, const ParallelSetup& setup) {
 
 std::string describe(const Chain& chain, const ParallelSetup& setup) {
   const Layer& first = chain.layers().front();
-  std::string text = fmt::format("{} {}", name(chain.dtype), first.weight.columns);
+  std::string text = fmt::format("{} {}", name(chain.dtype), first.inputs());
   for (const Layer& layer : chain.layers()) text += fmt::format(" -> {}", layer.weight.rows);
   if (first.scales && is_one_part(chain, /*takes_quantized=*/true))
     text += fmt::format(", {} weights", traits(first.main_loop()).label);

@@ -150,7 +150,7 @@ std::size_t fingerprint(const Chain& chain, Device source) {
 
 UniformChain::UniformChain(const Chain& chain, Device source, bool takes_quantized)
     : chain_(chain) {
-  if (is_one_part(chain, takes_quantized)) return;
+  if (is_one_part(chain, takes_quantized && !chain.has(MainLoop::k4Bit))) return;
   Expansions expansions;
   const auto lay_out = [&](Arena arena) {
     chain_ = chain;

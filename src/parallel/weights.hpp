@@ -15,7 +15,7 @@ struct Mesh;
 std::size_t fingerprint(const Chain& chain, Device source);
 
 /// A chain whose layers have one precision. If those of the given one differ, or the devices cannot
-/// multiply quantised weights, it has 16-bit copies of them.
+/// multiply quantised weights, it has 16-bit copies of them. No linked launch takes 4 bits.
 class UniformChain {
  public:
   /// Blocks. The weights lie on `source`, and so do their copies.

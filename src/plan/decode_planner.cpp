@@ -64,10 +64,13 @@ class DecodeModel {
     const double input_us =
         fit_.input_kib_us * stage.step_columns() * tokens_ * kElementBytes / 1024;
     if (layer.main_loop == MainLoop::k16Bit) return input_us + fit_.step_us;
-    if (layer.main_loop == MainLoop::kMxfp8 || tokens_ > kMostWarpTokens)
+    const bool has_four_bits = layer.main_loop == MainLoop::k4Bit;
+    if (!has_four_bits && (layer.main_loop == MainLoop::kMxfp8 || tokens_ > kMostWarpTokens))
       return input_us + fit_.warpgroup_step_us;
     const int sharing_tokens = stage.panel_rows > kPanelRows / 2 ? decode_width(tokens_) : 0;
-    return input_us + fit_.warp_step_us + fit_.shared_port_us * sharing_tokens;
+    // The fit is FP8's. A step of 4-bit weights has twice the values.
+    return input_us +
+           (has_four_bits ? 2 : 1) * (fit_.warp_step_us + fit_.shared_port_us * sharing_tokens);
   }
 
   const ChainShape& shape_;

@@ -13,7 +13,7 @@ int steps_in(int kib, const DecodeStageSchedule& stage) {
 }
 
 DecodeStageSchedule gemm_schedule(const Layer& layer, const StagePlan& plan, int cluster_size) {
-  DecodeStageSchedule stage = decode_tiling({.inputs = layer.weight.columns,
+  DecodeStageSchedule stage = decode_tiling({.inputs = layer.inputs(),
                                              .outputs = layer.weight.rows,
                                              .gated = layer.gate.has_value(),
                                              .main_loop = layer.main_loop()},
@@ -74,9 +74,9 @@ std::optional<std::string> find_decode_flaw(const Plan& plan, const ChainShape& 
 
 DecodeStageSchedule decode_tiling(const LayerShape& layer, int tile_width) {
   DecodeStageSchedule stage{};
-  stage.panels = layer.gated               ? Panels::kGateAndUp
-                 : tile_width > kPanelRows ? Panels::kRows
-                                           : Panels::kHalves;
+  // The ring of inputs has no room for two K blocks of 4-bit weights in a step.
+  const bool has_halves = tile_width <= kPanelRows && layer.main_loop != MainLoop::k4Bit;
+  stage.panels = layer.gated ? Panels::kGateAndUp : has_halves ? Panels::kHalves : Panels::kRows;
   stage.panel_rows = stage.panels == Panels::kHalves ? tile_width : tile_width / 2;
   stage.tile_columns = layer.gated ? stage.panel_rows : tile_width;
   stage.outputs = static_cast<int>(layer.outputs);

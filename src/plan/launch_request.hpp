@@ -52,6 +52,11 @@ struct DecodeLaunch : Launch {
 
   [[nodiscard]] int ticket_count() const { return schedule.ticket_count; }
   [[nodiscard]] int flag_count() const { return schedule.flag_count; }
+  [[nodiscard]] bool has_four_bits() const {
+    return std::ranges::any_of(stages, [](const DecodeStage& stage) {
+      return stage.layer.main_loop() == MainLoop::k4Bit;
+    });
+  }
 };
 
 /// One launch of consecutive layers, as the other back ends receive it.

@@ -9,6 +9,8 @@
 
 namespace tilepipe {
 
+inline constexpr int kRowPassWarps = 8;
+
 /// All zeros stands for no norm.
 struct NormSchedule {
   RowNorm operands;
@@ -19,10 +21,14 @@ struct NormSchedule {
 
 /// Few rows in a task spread few tokens over many SMs, but a tile should not await more flags than
 /// one warp polls at once. Many tokens make one task for each SM or so, as each costs a signal.
-inline NormSchedule make_norm_schedule(const RowNorm& operands, const Schedule& schedule) {
+inline NormSchedule make_norm_schedule(const RowNorm& operands, const Schedule& schedule,
+                                       bool batch_invariant = false) {
   constexpr int kTasksWanted = 128;
   constexpr int kMostRows = 32;
-  const int fewest_rows = ceil_div(smaller(schedule.tokens, schedule.tile_tokens), 32);
+  // With fewer rows several warps share each, which changes the order of its squares.
+  const int fewest_rows = batch_invariant
+                              ? kRowPassWarps
+                              : ceil_div(smaller(schedule.tokens, schedule.tile_tokens), 32);
   const int even_rows = smaller(ceil_div(schedule.tokens, kTasksWanted), kMostRows);
   const auto rows = std::bit_ceil(static_cast<unsigned>(std::max(fewest_rows, even_rows)));
   const int tasks = ceil_div(schedule.tokens, static_cast<int>(rows));

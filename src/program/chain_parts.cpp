@@ -28,7 +28,7 @@ ChainParts cut_into_parts(const Chain& chain, bool takes_quantized, Arena& arena
     if (must_expand(layer, takes_quantized)) expand(layer, chain.dtype, arena, parts.expansions);
     if (Chain& before = parts.chains.back();
         before.layer_count > 0 && before.layers().back().main_loop() != layer.main_loop()) {
-      const Matrix between = arena.take_matrix(chain.x.rows, layer.weight.columns);
+      const Matrix between = arena.take_matrix(chain.x.rows, layer.inputs());
       before.out = between;
       before.residual = std::nullopt;
       parts.chains.push_back({.operation = chain.operation,

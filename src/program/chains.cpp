@@ -9,10 +9,10 @@
 namespace tilepipe {
 namespace {
 
-/// Only our kernels have schedulers, so naming one asks for them too.
+/// Only our kernels have schedulers and a fixed order of sums, so either asks for them too.
 bool asks_for_own_kernel(const Options& options) {
   const Kernel kernel = wanted_kernel(options.kernel);
-  return kernel == Kernel::kAuto ? options.scheduler != Scheduler::kAuto
+  return kernel == Kernel::kAuto ? options.scheduler != Scheduler::kAuto || options.batch_invariant
                                  : kernel != Kernel::kCublasLt;
 }
 
@@ -35,7 +35,7 @@ void Lowering::add(const Chain& chain) {
       return add_decode(chain.dtype, *plan, decode_stages(chain, *plan, arena_));
   }
 
-  const bool keeps_quantized = takes_quantized(execution_);
+  const bool keeps_quantized = takes_quantized(execution_, chain.has(MainLoop::k4Bit));
   if (is_one_part(chain, keeps_quantized)) return add_part(chain);
   const ChainParts parts = cut_into_parts(chain, keeps_quantized, arena_);
   dequantizes_ |= !parts.expansions.empty();
@@ -91,7 +91,8 @@ void Lowering::add_part(const Chain& chain) {
                             make_schedule(shape, *plan, first, stages)});
       if (staged.norm) request->bound.x_scales = staged.norm->scales;
       if (staged.norm && first == 0)
-        request->norm = make_norm_schedule(*staged.norm, request->schedule);
+        request->norm =
+            make_norm_schedule(*staged.norm, request->schedule, options.batch_invariant);
       add_launch(std::move(request), stages);
     }
   }

@@ -30,7 +30,7 @@ void expand_layer(StagedExperts& staged, int index, Arena& arena) {
       expand({first.data, experts.count, first.rows * (layer.gate ? 2 : 1), first.columns,
               strides.weight, first.row_stride / step, first.column_stride},
              scales, experts.chain.dtype, arena, staged.expansions);
-  layer.weight = {wide.data, first.rows, first.columns, step * wide.row_stride};
+  layer.weight = {wide.data, first.rows, wide.columns, step * wide.row_stride};
   if (layer.gate) layer.gate = layer.weight;
   layer.weight.data = moved_by(wide.data, first_up * wide.row_stride * kElementBytes);
   strides.weight = strides.gate = wide.matrix_stride;

@@ -43,7 +43,7 @@ void Lowering::apply_overrides(Launch& launch, int tickets, int cluster_size, in
 std::optional<Tuned> Lowering::winner_for(DType dtype, const ExpertShape& shape,
                                           bool would_decode) const {
   const Options& options = execution_.options;
-  if (execution_.device.is_cpu() || overrides_.plan) return std::nullopt;
+  if (execution_.device.is_cpu() || overrides_.plan || options.batch_invariant) return std::nullopt;
   const gpu::Properties& card = gpu::properties(execution_.device.gpu);
   // A winner was measured pipelined and on the whole GPU.
   if (!options.pipelined || gpu::allowed_sms(execution_) != card.sms) return std::nullopt;

@@ -86,7 +86,8 @@ class Lowering {
   template <typename Shape>
   [[nodiscard]] Plan plan_for(const Shape& shape) const {
     if (!overrides_.plan) {
-      return choose_plan(shape, plan_target(execution_), {execution_.options.pipelined});
+      return choose_plan(shape, plan_target(execution_),
+                         {execution_.options.pipelined, execution_.options.batch_invariant});
     }
     if (const auto flaw = find_flaw(*overrides_.plan, shape)) refuse(operation_, "{}", *flaw);
     return *overrides_.plan;

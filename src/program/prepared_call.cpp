@@ -38,8 +38,12 @@ Experts with_tokens(Experts experts, std::int64_t tokens) {
 }  // namespace
 
 std::size_t workspace_size(const Work& work, const Execution& execution) {
-  const std::size_t own = PreparedCall(work, execution).workspace_bytes();
-  if (!offers_decode(execution)) return own;
+  const PreparedCall prepared(work, execution);
+  const std::size_t own = prepared.workspace_bytes();
+  const Route route = prepared.route();
+  // With fewer tokens, such a call stays on its kernel. The other would need room to dequantise.
+  const bool stays = route.plan && route.plan->is_decode && route.shape.chain.has(MainLoop::k4Bit);
+  if (!offers_decode(execution) || (stays && !execution.device.is_cpu())) return own;
   const auto on_both_kernels = [&](const auto& call, std::int64_t tokens) {
     const auto few = with_tokens(call, std::min<std::int64_t>(tokens, kMaxDecodeTokens));
     const auto bytes_on = [&](const auto& each, Kernel kernel) {

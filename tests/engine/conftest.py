@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import tempfile
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,8 @@ def _install_entry_points(folder):
 
     project = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text())["project"]
     plugins = {"cpu_platform": "cpu_platform:register"}
-    plugins |= project["entry-points"]["vllm.general_plugins"]
+    if not entry_points(group="vllm.general_plugins", name="tilepipe"):  # It is not installed.
+        plugins |= project["entry-points"]["vllm.general_plugins"]
     (metadata := folder / "plugins-0.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: plugins\nVersion: 0\n")
     lines = ["[vllm.general_plugins]", *(f"{name} = {to}" for name, to in plugins.items())]

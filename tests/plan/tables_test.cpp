@@ -45,10 +45,10 @@ TEST(Tables, EachActivationKeepsNanAndHasItsOwnDerivative) {
   }
 }
 
-// Neighbouring blocks differ by more than E4M3's range, so a scale that strays spoils a block.
+// Neighbouring blocks differ by more than a code's range, so a scale that strays spoils a block.
 TEST(Tables, EachFormatScalesItsOwnBlocks) {
   constexpr int kRows = 131;
-  constexpr int kColumns = 261;
+  constexpr int kColumns = 262;
   std::mt19937 random(0);
   std::uniform_real_distribution<float> mantissa(1, 2);
   for (const Recipe recipe : kRecipes) {
@@ -57,19 +57,23 @@ TEST(Tables, EachFormatScalesItsOwnBlocks) {
     for (int row = 0; row < kRows; ++row) {
       for (int column = 0; column < kColumns; ++column) {
         const bool is_large = (row / format.block_rows + column / format.block_columns) % 2 != 0;
-        source.push_back(mantissa(random) * (is_large ? 0x1p24F : 1));
+        source.push_back(mantissa(random) * (is_large ? (format.bits == 8 ? 0x1p24F : 0x1p8F) : 1));
       }
     }
     const ScaleGrid grid = scale_grid(recipe, kRows, kColumns);
     std::vector<std::uint8_t> bytes(source.size(), 0xFF);
     std::vector<float> scales(grid.rows * grid.columns, NAN);
     std::vector<float> back(source.size(), NAN);
-    const Quantized out{{bytes.data(), 1, kRows, kColumns},
-                        {.recipe = recipe, .data = scales.data()}};
+    float global_scale = NAN;
+    const Quantized out{{bytes.data(), 1, kRows, kColumns / format.values_per_byte()},
+                        {.recipe = recipe,
+                         .data = scales.data(),
+                         .secondary = {format.has_global_scale ? &global_scale : nullptr}}};
     quantize({WideType::kFloat32, {source.data(), 1, kRows, kColumns}, out}, {});
     dequantize({out.bytes, out.scales, WideType::kFloat32, {back.data(), 1, kRows, kColumns}}, {});
     for (std::size_t i = 0; i < source.size(); ++i)
-      ASSERT_NEAR(back[i] / source[i], 1, 1.0 / 16) << format.name << " at " << i;
+      ASSERT_NEAR(back[i] / source[i], 1, format.bits == 8 ? 1.0 / 16 : 1.0 / 4)
+          << format.name << " at " << i;
   }
 }
 

@@ -16,6 +16,7 @@ from blocks import (
     weights_of,
 )
 from experts import describe_errors, moe_guarded, random_moe
+from four_bit_weights import KINDS, four_bit_values, random_four_bit
 from guards import placed
 from tilepipe import QuantizedTensor, _testing
 
@@ -61,6 +62,8 @@ def from_values(values, scales, recipe, format="e4m3"):
 
 def random_quantized(shape, device, recipe, format="e4m3"):
     """Each block has a scale of its own, so that a wrong one shows. It keeps a token's size."""
+    if recipe in KINDS:
+        return random_four_bit(shape, device, recipe)
     exponents = torch.rand(scale_shape(recipe, shape), device=device) * 3 - 2
     exponents -= math.log2(64 * max(shape[-1], 1) ** 0.5)
     scales = exponents.round() + 127 if recipe == "mxfp8" else exponents.exp2()
@@ -106,6 +109,8 @@ def with_layout(weight, data="dense", scales="dense"):
 def exact_values(weight):
     if torch.is_tensor(weight):
         return weight.double()
+    if weight.recipe not in BLOCKS:
+        return four_bit_values(weight)
     scales = weight.scales.double()
     if weight.recipe == "mxfp8":
         powers = [2.0 ** (byte - 127) for byte in range(255)] + [math.nan]
@@ -163,7 +168,7 @@ class Reference:
         return OTHER_ROUNDING_ERROR if self._depth == 2 else ROUNDING_ERROR * self._depth**0.5
 
     def _takes_fp8(self, weight):
-        return self._rounds and isinstance(weight, QuantizedTensor) and weight.recipe != "mxfp8"
+        return self._rounds and getattr(weight, "recipe", "").startswith("fp8")
 
     def _linear(self, layer, values, weight, bias=None):
         matrix = exact_values(weight)

@@ -58,10 +58,11 @@ def test_the_sdist_holds_the_sources_and_the_readme_and_nothing_built(tmp_path):
     assert (ROOT / "README.md").read_text() in metadata
 
 
-def test_the_example_checks_its_result(device, monkeypatch, capsys):
+@pytest.mark.parametrize("example", ["mlp.py", "layer.py"])
+def test_the_example_checks_its_result(device, example, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
-    with pytest.raises(SystemExit, match="0"):
-        runpy.run_path(ROOT / "examples" / "mlp.py")
+    with torch.enable_grad(), pytest.raises(SystemExit, match="0"):
+        runpy.run_path(ROOT / "examples" / example)
     assert f"on {device}: the relative error" in capsys.readouterr().out
 
 

@@ -74,7 +74,8 @@ with pytest.MonkeyPatch.context() as patch:
 
 def test_new_arguments_come_last_in_the_operators():
     old = "Tensor x, Tensor up, Tensor? up_scales, str[] recipes"
-    new = "Tensor? skip=None, Tensor? skip_scales=None, float scale=1., *"
+    skip = "Tensor? skip=None, Tensor? skip_scales=None, Tensor? skip_secondary=None"
+    new = f"Tensor? up_secondary=None, {skip}, float scale=1., *"
     assert f"({old}, {new}" in str(torch.ops.tilepipe._grown.default._schema)
     assert f"({old}, Tensor(a!) out, {new}" in str(torch.ops.tilepipe._grown_out.default._schema)
 

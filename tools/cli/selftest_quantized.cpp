@@ -11,6 +11,10 @@ namespace {
 
 constexpr const char* kDequantizes = "this route dequantises the weights";
 
+bool multiplies(const Execution& execution, const BlockSpec& spec) {
+  return takes_quantized(execution, spec.shape.has(MainLoop::k4Bit));
+}
+
 /// Every recipe, and those with blocks of scales in the second encoding too.
 std::vector<Quantization> checked_kinds() {
   std::vector<Quantization> kinds;
@@ -31,7 +35,7 @@ void judge(const Candidate& candidate, std::string_view what, Verdict& verdict) 
 
 Verdict with_token_counts(const Execution& execution, const BlockSpec& spec,
                           const std::vector<std::int64_t>& counts) {
-  Verdict verdict{.fallback_reason = takes_quantized(execution) ? "" : kDequantizes};
+  Verdict verdict{.fallback_reason = multiplies(execution, spec) ? "" : kDequantizes};
   for (const std::int64_t tokens : counts) {
     BlockSpec sized = spec;
     sized.shape.tokens = tokens;
@@ -43,7 +47,7 @@ Verdict with_token_counts(const Execution& execution, const BlockSpec& spec,
 
 /// Any of the first plans may be what the tuner picks.
 Verdict with_other_plans(const Execution& execution, const BlockSpec& spec, int count) {
-  if (!takes_quantized(execution)) return {.why_skipped = kDequantizes};
+  if (!multiplies(execution, spec)) return {.why_skipped = kDequantizes};
   Harness harness(random_operation(execution.device, spec));
   Verdict verdict;
   for (const Plan& plan : ranked_plans(spec.shape, plan_target(execution), count))
@@ -53,7 +57,7 @@ Verdict with_other_plans(const Execution& execution, const BlockSpec& spec, int 
 
 /// A tile that is read before its scales are published then holds NaN.
 Verdict with_late_tiles(const Execution& execution, const BlockSpec& spec) {
-  if (!takes_quantized(execution)) return {.why_skipped = kDequantizes};
+  if (!multiplies(execution, spec)) return {.why_skipped = kDequantizes};
   Harness harness(random_operation(execution.device, spec));
   const Plan plan = harness.describe(execution.options).route.plan.value_or(Plan{});
   Verdict verdict;
@@ -85,7 +89,9 @@ Suite quantized_suite(Device device, const Options& options) {
     add("other plans",
         [=] { return with_other_plans(execution, gated(size(200, 9)), size(24, 3)); });
     add("late tiles", [=] { return with_late_tiles(execution, gated(size(300, 9))); });
-    add_once("odd widths, fp16", odd_block(size(300, 9), size(549, 133), size(2085, 165)));
+    const int even = traits(kind.recipe).values_per_byte() - 1;
+    add_once("odd widths, fp16",
+             odd_block(size(300, 9), size(549, 133) + even, size(2085, 165) + even));
     add_once("chain", square_chain(size(300, 9), size(1040, 144), 3));
     add_once("experts", mixture(size(700, 9), size(1040, 144), size(576, 64), size(16, 3), 2));
   }

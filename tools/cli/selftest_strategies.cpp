@@ -127,7 +127,8 @@ std::vector<StrategyCheck> strategy_checks(const Scale& scale, int devices) {
       {"odd widths, fp16", {"odd", odd}, with_a_few_calls},
       {"chain", {"chain", chain}, with_poison}};
   for (const MainLoop loop : kMainLoops) {
-    if (!traits(loop).is_quantized()) continue;
+    // Parallel blocks dequantise 4-bit weights.
+    if (!traits(loop).is_quantized() || loop == MainLoop::k4Bit) continue;
     const Quantization kind{traits(loop).typical_recipe};
     const std::string row = precision_name({.quantization = kind}) + " weights";
     checks.push_back(
@@ -149,7 +150,8 @@ class StrategyRunner {
     Options options = options_;  // A parallel block does not follow TILEPIPE_PORTABLE.
     if (options.kernel == Kernel::kAuto) options.kernel = Kernel::kHopper;
     for (int member = 0; spec.quantization && member < devices_.size(); ++member) {
-      if (!takes_quantized({.device = devices_.device(member), .options = options}))
+      if (!takes_quantized({.device = devices_.device(member), .options = options},
+                           /*has_four_bits=*/false))
         return {.why_skipped = "these devices dequantise their weights"};
     }
     CallChecker& checker = checkers_.try_emplace(problem, devices_.device(), spec).first->second;

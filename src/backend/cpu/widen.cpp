@@ -3,7 +3,7 @@
 #include <array>
 
 #include "backend/cpu/rows.hpp"
-#include "core/scales.hpp"
+#include "core/four_bit.hpp"
 
 namespace tilepipe::cpu {
 namespace {
@@ -14,6 +14,25 @@ void widen_with(const ConstMatrix& view, const Window& window, float* target, Co
     const Stored* source = element<Stored>(view, window.row + row, window.column);
     for (int column = 0; column < window.columns; ++column)
       *target++ = convert(source[column * view.column_stride]);
+  }
+}
+
+void widen_four_bits(const ConstMatrix& view, const WeightScales& scales, const Window& window,
+                     float* target) {
+  const std::int64_t group_size = traits(scales.scales.recipe).block_columns;
+  const std::int64_t end = window.column + window.columns;
+  for (std::int64_t row = window.row; row < window.row + window.rows; ++row) {
+    const auto* bytes = element<std::uint8_t>(view, row, 0);
+    for (std::int64_t column = window.column; column < end;) {
+      const four_bit::Group group =
+          four_bit::group_at(scales.scales, {0, scales.first_row + row * scales.row_step, column});
+      for (const std::int64_t stop = std::min(end, column + group_size); column < stop;
+           column += 2) {
+        const std::uint8_t byte = bytes[column / 2 * view.column_stride];
+        *target++ = group.value_of(byte & 15);
+        *target++ = group.value_of(byte >> 4);
+      }
+    }
   }
 }
 
@@ -45,6 +64,8 @@ void widen(Fp8Format format, const ConstMatrix& view, const Window& window, floa
 void widen_weight(DType dtype, const ConstMatrix& view, const std::optional<WeightScales>& scales,
                   bool applies_scales, const Window& window, float* target) {
   if (!scales) return widen(dtype, view, window, target);
+  if (main_loop_of(scales) == MainLoop::k4Bit)
+    return widen_four_bits(view, *scales, window, target);
   widen(scales->scales.format, view, window, target);
   if (!applies_scales) return;
   const FormatTraits format = traits(scales->scales.recipe);

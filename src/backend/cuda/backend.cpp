@@ -190,9 +190,10 @@ Residency decode_residency(int ordinal) {
 void launch_decode(const DecodeLaunch& request) {
   const DecodeSchedule& schedule = request.schedule;
   const int clusters = decode_residency(request.execution.device.gpu)[schedule.cluster_shift];
-  const auto launch_with = [&]<typename Parameters>() {
-    Parameters parameters{};
+  const auto launch_with = [&]<bool kHasExperts, bool kHasFourBits>() {
+    kernels::decode::ParametersOf<kHasExperts, kHasFourBits> parameters{};
     describe_operands(request, parameters);
+    if constexpr (kHasFourBits) parameters.four_bits = describe_four_bits(request);
     parameters.rules = ticket_rules(request, schedule.cluster_size,
                                     clusters * schedule.cluster_size, adaptive_rules);
     prepare_signals(request, parameters);
@@ -202,8 +203,12 @@ void launch_decode(const DecodeLaunch& request) {
                  kernels::decode::kSharedBytes, true, schedule.cluster_size},
                 arguments.data());
   };
-  request.experts ? launch_with.operator()<kernels::decode::ExpertParameters>()
-                  : launch_with.operator()<kernels::decode::Parameters>();
+  if (request.has_four_bits()) {
+    request.experts ? launch_with.operator()<true, true>() : launch_with.operator()<false, true>();
+  } else {
+    request.experts ? launch_with.operator()<true, false>()
+                    : launch_with.operator()<false, false>();
+  }
 }
 
 void launch_portable(const LaunchRequest& request) {

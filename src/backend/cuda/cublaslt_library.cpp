@@ -14,8 +14,10 @@ namespace {
 
 void* open_library() {
   const std::string name = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
-  // The bare name also finds a copy that is loaded already, such as PyTorch's.
-  for (const std::string& path : {name, TILEPIPE_CUDA_LIBRARY_DIR "/" + name}) {
+  // The bare name also finds a copy that is loaded already, such as PyTorch's. One for CUDA 12
+  // brings version 12, whose interface is the same in all that this route uses.
+  for (const std::string& path :
+       {name, TILEPIPE_CUDA_LIBRARY_DIR "/" + name, std::string("libcublasLt.so.12")}) {
     if (void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL)) return library;
   }
   throw DeviceError(fmt::format(

@@ -9,10 +9,13 @@ namespace {
 
 namespace decode = kernels::decode;
 
-const void* load_decode_kernel(int ordinal, DType dtype, int tokens, bool has_experts = false) {
-  const void* kernel = has_experts ? decode::find_kernel<DType::kBFloat16, true>(tokens)
-                       : dtype == DType::kBFloat16 ? decode::find_kernel<DType::kBFloat16>(tokens)
-                                                   : decode::find_kernel<DType::kFloat16>(tokens);
+template <bool kHasFourBits>
+const void* load_kernel(int ordinal, DType dtype, int tokens, bool has_experts = false) {
+  const auto find = has_experts ? decode::find_kernel<DType::kBFloat16, true, kHasFourBits>
+                    : dtype == DType::kBFloat16
+                        ? decode::find_kernel<DType::kBFloat16, false, kHasFourBits>
+                        : decode::find_kernel<DType::kFloat16, false, kHasFourBits>;
+  const void* kernel = find(tokens);
   load_with_shared_bytes(kernel, ordinal, decode::kSharedBytes);
   return kernel;
 }
@@ -56,8 +59,10 @@ struct StageMapper {
   [[nodiscard]] CUtensorMap weight(const ConstMatrix& first,
                                    std::int64_t ExpertStrides::*stride) const {
     const std::int64_t bytes = traits(stage.layer.main_loop()).storage_bytes();
-    if (!request.experts)
-      return make_tensor_map(first, tiling.panel_rows, tiling.block_k, bytes, Fetch::kTwoBoxes);
+    if (!request.experts) {
+      return make_tensor_map(first, tiling.panel_rows, static_cast<int>(kBlockRowBytes / bytes),
+                             bytes, Fetch::kTwoBoxes);
+    }
     const Experts& experts = request.experts->operands;
     return make_stacked_map(first, stage.stacking == Stacking::kNone ? 1 : experts.count,
                             experts.strides[stage.stacking == Stacking::kInputs].*stride,
@@ -81,11 +86,28 @@ decode::StackOperands describe_stack(const Experts& experts, int index) {
           .row_step = row_step};
 }
 
+decode::FourBitWeight describe_groups(const std::optional<WeightScales>& weight) {
+  if (main_loop_of(weight) != MainLoop::k4Bit) return {};
+  const ConstScales& scales = weight->scales;
+  const FormatTraits format = traits(scales.recipe);
+  const auto describe = [&](const auto& array, std::int64_t bytes) -> decode::GroupArray {
+    if (array.data == nullptr) return {};
+    return {
+        static_cast<const std::uint8_t*>(array.data) + weight->first_row * array.row_stride * bytes,
+        static_cast<std::uint32_t>(weight->row_step * array.row_stride * bytes),
+        static_cast<std::uint32_t>(array.column_stride * bytes), array.matrix_stride * bytes};
+  };
+  return {describe(scales, bytes_per_scale(scales)),
+          describe(scales.secondary, format.secondary_bytes()), format.column_shift(),
+          format.scale_type, scales.scale_type};
+}
+
 }  // namespace
 
 const void* load_decode_kernel(const DecodeLaunch& request) {
-  return load_decode_kernel(request.execution.device.gpu, request.dtype, request.schedule.tokens,
-                            request.experts != nullptr);
+  const auto load = request.has_four_bits() ? load_kernel<true> : load_kernel<false>;
+  return load(request.execution.device.gpu, request.dtype, request.schedule.tokens,
+              request.experts != nullptr);
 }
 
 void describe_operands(const DecodeLaunch& request, decode::Parameters& parameters) {
@@ -131,11 +153,24 @@ void describe_operands(const DecodeLaunch& request, decode::ExpertParameters& pa
   parameters.shared_gate = shared_gate;
 }
 
+decode::FourBitOperands describe_four_bits(const DecodeLaunch& request) {
+  decode::FourBitOperands operands{};
+  int gemms = 0;
+  for (const DecodeStage& stage : request.stages) {
+    if (!stage.is_gemm()) continue;
+    operands.weights[gemms++] = describe_groups(stage.layer.scales);
+    if (!stage.layer.gate) continue;
+    (stage.stacking == Stacking::kNone ? operands.gate : operands.expert_gate) =
+        describe_groups(stage.layer.gate_scales);
+  }
+  return operands;
+}
+
 Residency query_decode_residency(int ordinal) {
   const CurrentDevice current(ordinal);
   const RelaxedCapture relaxed;
   // All variants have one block on an SM.
-  const void* kernel = load_decode_kernel(ordinal, DType::kBFloat16, 1);
+  const void* kernel = load_kernel<false>(ordinal, DType::kBFloat16, 1);
   Residency clusters{};
   for (unsigned shift = 0; shift < clusters.size(); ++shift) {
     cudaLaunchAttribute cluster{};

@@ -13,6 +13,8 @@ const void* load_decode_kernel(const DecodeLaunch& request);
 void describe_operands(const DecodeLaunch& request, kernels::decode::Parameters& parameters);
 /// The same for a request with experts.
 void describe_operands(const DecodeLaunch& request, kernels::decode::ExpertParameters& parameters);
+/// What a request with 4-bit weights needs beside those.
+kernels::decode::FourBitOperands describe_four_bits(const DecodeLaunch& request);
 
 Residency query_decode_residency(int ordinal);
 

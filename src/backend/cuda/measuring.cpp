@@ -50,7 +50,7 @@ std::vector<float> gather_rows(Device device, DType dtype, const ConstMatrix& ma
 std::vector<float> reference_product(Device device, DType dtype, std::span<const float> input,
                                      const ConstMatrix& weight,
                                      const std::optional<WeightScales>& scales) {
-  const std::int64_t row_count = std::ssize(input) / weight.columns;
+  const std::int64_t row_count = std::ssize(input) / inputs_of(weight, scales);
   return compute(
       device, input, row_count * weight.rows, [&](const float* gpu_input, float* result) {
         return kernels::launch_reference_product(dtype, gpu_input, row_count, weight,

@@ -3,12 +3,10 @@
 #pragma once
 
 #include "core/fp8.hpp"
-#include "core/passes.hpp"
 #include "kernels/common/element.cuh"
+#include "plan/norm_schedule.hpp"
 
 namespace tilepipe::kernels {
-
-inline constexpr int kRowPassWarps = 8;
 
 /// One thread's part of one row. A row of up to kPieces for each of its threads is read only once.
 template <typename Element, bool kQuantizes>

@@ -145,11 +145,12 @@ struct Assignment {
   Cursor<kQueueSlots> slot;
 };
 
-template <DType kType, int kWidth, bool kExperts>
+template <DType kType, int kWidth, bool kExperts, bool kFourBits>
 struct Block {
   static constexpr DType kDType = kType;
   static constexpr int kTokens = kWidth;
   static constexpr bool kHasExperts = kExperts;
+  static constexpr bool kHasFourBits = kFourBits;
   using Shared = SharedStorage<kTokens>;
   using StepCursor = Cursor<Shared::kSlots>;
   static_assert(sizeof(Shared) <= kSharedBytes);
@@ -175,6 +176,14 @@ struct Block {
   TILEPIPE_DEVICE const ExpertParameters& experts() const {
     static_assert(kHasExperts);
     return static_cast<const ExpertParameters&>(parameters);
+  }
+  TILEPIPE_DEVICE const FourBitOperands& four_bits() const {
+    static_assert(kHasFourBits);
+    return static_cast<const ParametersOf<kHasExperts, true>&>(parameters).four_bits;
+  }
+  TILEPIPE_DEVICE bool has_four_bits(const Task& work) const {
+    constexpr int kBlockValues = block_k(MainLoop::k4Bit);
+    return kHasFourBits && schedule().stages[work.stage].block_k == kBlockValues;
   }
   TILEPIPE_DEVICE Stacking stacking(const Task& work) const {
     return kHasExperts ? schedule().stages[work.stage].stacking : Stacking::kNone;

@@ -1,4 +1,5 @@
 #include "kernels/decode/kernel.cuh"
 
-template const void* tilepipe::kernels::decode::find_kernel<tilepipe::DType::kBFloat16, true>(
-    int tokens);
+namespace tilepipe::kernels::decode {
+template const void* find_kernel<DType::kBFloat16, true, false>(int tokens);
+}

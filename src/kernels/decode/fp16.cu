@@ -1,3 +1,5 @@
 #include "kernels/decode/kernel.cuh"
 
-template const void* tilepipe::kernels::decode::find_kernel<tilepipe::DType::kFloat16>(int tokens);
+namespace tilepipe::kernels::decode {
+template const void* find_kernel<DType::kFloat16, false, false>(int tokens);
+}

@@ -42,12 +42,21 @@ TILEPIPE_DEVICE void multiply_step(std::uint32_t rows, std::uint32_t tokens, int
   }
 }
 
+/// Always true, as no sum has these bits. But a release that depends on the test cannot overtake
+/// the loads behind the product.
+template <int kGroups>
+TILEPIPE_DEVICE bool is_complete(const float (&product)[kGroups][4]) {
+  constexpr std::uint32_t kSignallingNan = 0x7F800001;
+  bool is_read = true;
+#pragma unroll
+  for (const auto& group : product) is_read &= __float_as_uint(group[0]) != kSignallingNan;
+  return is_read;
+}
+
 /// Adds the task's product to `acc`, for FP32 scales. Its first step must be there.
 template <Fp8Format kFormat, typename Block>
 TILEPIPE_DEVICE void multiply_by_warp(RingReader<Block>& ring, ScaleFetcher<Block>& scales,
                                       int steps, int warp, int lane, float* acc) {
-  // No sum has these bits. But a release that depends on the test cannot overtake the loads.
-  constexpr std::uint32_t kSignallingNan = 0x7F800001;
   const int own = lane / 4 * (kBlockRowBytes + 16);
   scales.for_each_step(steps, [&](int step) {
     const bool must_wait = !ring.is_next_filled() && step + 1 < steps;
@@ -56,10 +65,7 @@ TILEPIPE_DEVICE void multiply_by_warp(RingReader<Block>& ring, ScaleFetcher<Bloc
     multiply_step<Block::kDType, kFormat, Block::kTokens>(
         ring.weights() + warp % 4 * kWarpRows * kBlockRowBytes + own, ring.tokens() + own, lane,
         product);
-    bool is_read = true;
-#pragma unroll
-    for (const auto& group : product) is_read &= __float_as_uint(group[0]) != kSignallingNan;
-    ring.leave(is_read);
+    ring.leave(is_complete(product));
 #pragma unroll
     for (int i = 0; i < Block::kTokens / 2; ++i)
       acc[i] += __uint_as_float(i / 2 % 2 == 0 ? words.x : words.y) * product[i / 4][i % 4];

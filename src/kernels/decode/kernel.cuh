@@ -83,13 +83,12 @@ TILEPIPE_DEVICE void run_helper_warp(const auto& block, int warp) {
   }
 }
 
-template <DType kDType, int kTokens, bool kHasExperts>
+template <DType kDType, int kTokens, bool kHasExperts, bool kHasFourBits>
 __global__ __launch_bounds__(kThreads, 1) void decode_kernel(
-    const __grid_constant__ std::conditional_t<kHasExperts, ExpertParameters, Parameters>
-        parameters) {
+    const __grid_constant__ ParametersOf<kHasExperts, kHasFourBits> parameters) {
   extern __shared__ __align__(1024) std::uint8_t shared_bytes[];
   const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
-  const Block<kDType, kTokens, kHasExperts> block{
+  const Block<kDType, kTokens, kHasExperts, kHasFourBits> block{
       parameters, *reinterpret_cast<SharedStorage<kTokens>*>(shared_bytes),
       static_cast<int>(cuda::ptx::get_sreg_cluster_ctarank()), static_cast<int>(threadIdx.x % 32)};
 
@@ -110,19 +109,21 @@ __global__ __launch_bounds__(kThreads, 1) void decode_kernel(
     ptx::grow_registers<kMathRegisters>();
     run_math_warp(block, warp - kFirstMathWarp);
   } else {
-    run_epilogue_warp(block, warp - kFirstEpilogueWarp);
+    // With the 4-bit loop, a rank that all roles share no longer fits in a uniform register.
+    auto own = block;
+    if constexpr (kHasFourBits) own.rank = ptx::uniform_by_reduction(block.rank);
+    run_epilogue_warp(own, warp - kFirstEpilogueWarp);
   }
 }
 
-template <DType kDType, bool kHasExperts>
+template <DType kDType, bool kHasExperts, bool kHasFourBits>
 const void* find_kernel(int tokens) {
-  switch (decode_width(tokens)) {
-    case 8: return reinterpret_cast<const void*>(&decode_kernel<kDType, 8, kHasExperts>);
-    case 16: return reinterpret_cast<const void*>(&decode_kernel<kDType, 16, kHasExperts>);
-    case 32: return reinterpret_cast<const void*>(&decode_kernel<kDType, 32, kHasExperts>);
-    default:
-      return reinterpret_cast<const void*>(&decode_kernel<kDType, kMaxDecodeTokens, kHasExperts>);
-  }
+  const int width = decode_width(tokens);
+  return reinterpret_cast<const void*>(
+      width == 8    ? &decode_kernel<kDType, 8, kHasExperts, kHasFourBits>
+      : width == 16 ? &decode_kernel<kDType, 16, kHasExperts, kHasFourBits>
+      : width == 32 ? &decode_kernel<kDType, 32, kHasExperts, kHasFourBits>
+                    : &decode_kernel<kDType, kMaxDecodeTokens, kHasExperts, kHasFourBits>);
 }
 
 }  // namespace tilepipe::kernels::decode

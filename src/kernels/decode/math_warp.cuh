@@ -1,6 +1,7 @@
 // The role of the eight warps that multiply. Weights take the 64-row side of the instruction.
 #pragma once
 
+#include "kernels/decode/four_bit.cuh"
 #include "kernels/decode/fp8_mma.cuh"
 #include "kernels/decode/fp8_wgmma.cuh"
 
@@ -39,6 +40,11 @@ TILEPIPE_DEVICE void multiply(const Block& block, RingReader<Block>& ring, const
   if (up.scales == nullptr) {
     await_first_step();
     return multiply_16_bit(ring, work.k_end, acc);
+  }
+
+  if constexpr (Block::kHasFourBits) {
+    if (block.has_four_bits(work))
+      return multiply_four_bits(block, ring, work, warp, await_first_step, acc);
   }
 
   ScaleFetcher scales(block, work, warp);

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/activation.hpp"
 #include "core/router.hpp"
@@ -94,8 +95,39 @@ struct ExpertParameters : Parameters {
   Logits shared_gate;
 };
 
-/// The kernel for so many tokens, for cudaLaunchKernelExC. Each type has a file of its own.
-template <DType kDType, bool kHasExperts = false>
+/// The scales of a 4-bit weight, or what lies beside them, from the weight's own first row on.
+struct GroupArray {
+  const std::uint8_t* data;  ///< Null for none.
+  std::uint32_t row_bytes;
+  std::uint32_t group_bytes;
+  std::int64_t expert_bytes;
+};
+
+struct FourBitWeight {
+  GroupArray scales;
+  GroupArray secondary;
+  int group_shift;
+  ScaleType scale_type;
+  WideType wide_type;
+};
+
+struct FourBitOperands {
+  FourBitWeight weights[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
+  FourBitWeight gate;
+  FourBitWeight expert_gate;
+};
+
+template <typename Base>
+struct WithFourBits : Base {
+  FourBitOperands four_bits;
+};
+
+template <bool kHasExperts, bool kHasFourBits,
+          typename Base = std::conditional_t<kHasExperts, ExpertParameters, Parameters>>
+using ParametersOf = std::conditional_t<kHasFourBits, WithFourBits<Base>, Base>;
+
+/// The kernel for so many tokens, for cudaLaunchKernelExC. Each kind has a file of its own.
+template <DType kDType, bool kHasExperts, bool kHasFourBits>
 const void* find_kernel(int tokens);
 
 }  // namespace tilepipe::kernels::decode

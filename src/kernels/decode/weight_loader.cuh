@@ -22,15 +22,17 @@ class WeightBoxes {
     first_row_ = work.column_tile * stage.tile_columns;
     second_row_ = first_row_ + (stage.panels == Panels::kRows ? stage.panel_rows : 0);
     second_column_ = stage.step_columns() - stage.block_k;
+    column_shift_ = block.has_four_bits(work) ? 1 : 0;  // The maps count bytes.
   }
 
   TILEPIPE_DEVICE auto of(int step) const {
     const StepPlace place = block_.place_of(work_, step);
     const int expert = block_.expert_in(work_, place.slot);
+    const int column = place.column >> column_shift_;
     struct {
       decltype(Block::box(nullptr, 0, 0, 0)) first, second;
-    } const boxes{Block::box(first_map_, place.column, first_row_, expert),
-                  Block::box(second_map_, place.column + second_column_, second_row_, expert)};
+    } const boxes{Block::box(first_map_, column, first_row_, expert),
+                  Block::box(second_map_, column + second_column_, second_row_, expert)};
     return boxes;
   }
 
@@ -42,6 +44,7 @@ class WeightBoxes {
   int first_row_;
   int second_row_;
   int second_column_;
+  int column_shift_;
 };
 
 /// Starts DRAM on the first tasks' weights before any ticket is drawn. The cluster takes its own

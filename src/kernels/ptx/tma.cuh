@@ -119,6 +119,13 @@ TILEPIPE_DEVICE std::uint32_t load_shared(std::uint32_t source) {
   return bits;
 }
 
+TILEPIPE_DEVICE void load_shared(std::uint32_t source, std::uint32_t (&words)[2]) {
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(source)
+               : "memory");
+}
+
 TILEPIPE_DEVICE void load_shared(std::uint32_t source, std::uint32_t (&words)[4]) {
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
