@@ -42,6 +42,16 @@ def run_layer(cli, folder, layer, x, scratch, *arguments, **options):
     return np.load(scratch / "y.npy"), json.loads(result.stdout)
 
 
+def benched_cell(cli, folder):
+    """What `bench` times for the folder's config, or None if it refuses that."""
+    flags = ["--device", "cpu", "--tokens", "1", "--rounds", "1", "--json", "-"]
+    result = subprocess.run([cli, "bench", "--model", folder, *flags], capture_output=True)
+    if result.returncode != 0:
+        return None
+    report = json.loads(result.stdout)
+    return (report.get("expert_cells") or report["cells"])[0]
+
+
 def relative_error(result, expected):
     assert result.shape == expected.shape
     return np.linalg.norm(result - expected) / np.linalg.norm(expected)

@@ -30,6 +30,11 @@ MODELS = {
 }
 
 
+UNKNOWN = {"model_type": "new", "hidden_act": "silu", "num_experts": 8, "num_experts_per_tok": 2}
+DESCRIBED = UNKNOWN | {"scoring_func": "softmax", "norm_topk_prob": True}
+DESCRIBED |= {"routed_scaling_factor": None, "n_group": None}
+
+
 def start(cli, *words, **environment):
     command = [cli, *map(str, words), "--json", "-"]
     environment = os.environ | environment
@@ -90,10 +95,15 @@ def test_a_checkpoint_runs_on_either_back_end(cli, tiled_device, tmp_path, token
         ({"num_local_experts": 7}, {}, "experts.7.w1.weight', which the block"),
         ({"num_local_experts": 2049}, {}, "whole number from 1 to 2048"),
         ({"num_experts_per_tok": 9}, {}, "there are only 8 experts"),
-        ({"model_type": "qwen2_moe", "num_experts": 8}, {}, "one of mixtral, qwen3_moe, olmoe"),
+        (UNKNOWN, {}, "whose router run does not know"),
+        (UNKNOWN | {"scoring_func": "softmax"}, {}, "has no norm_topk_prob"),
+        (DESCRIBED | {"n_shared_experts": 1}, {}, "describes a shared expert, but"),
+        (DESCRIBED | {"n_group": 3}, {}, "must be a divisor of 8"),
+        (DESCRIBED | {"n_group": 8, "topk_group": 1}, {}, "topk_group is 1"),
+        (DESCRIBED, {"gate.bias": torch.ones(8)}, "gate.bias', which the block"),
         ({}, {"experts.3.w2.weight": None}, "no tensor 'model.layers.0.block_sparse_moe.experts.3"),
-        ({}, {"shared_expert.w1.weight": torch.ones(1)}, "shared experts"),
-        ({}, {"down_proj.weight": torch.ones(1)}, "a dense block in layer 0"),
+        ({}, {"shared_expert.w1.weight": torch.ones(1)}, "shared_expert.w1.weight', which the"),
+        ({}, {"down_proj.weight": torch.ones(1)}, "moe.down_proj.weight', which the block"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -210,7 +210,7 @@ def test_bad_index(refused, model):
     assert "model-1.safetensors: has no tensor" in refused()
     model.index_file.write_text(index.replace("model-0", "../model/model-0"))
     assert "not a file in its folder" in refused()
-    model.index_file.write_text(index.replace("layers.0", "blocks.0"))
+    model.index_file.write_text(index.replace("layers.0", "stages.0"))
     assert "no MLP tensors for layer 0" in refused()
     model.index_file.write_text(index[:100])
     assert "not valid JSON" in refused()
@@ -225,10 +225,12 @@ def test_bad_layer(refused):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"model_type": "falcon_h1"}, 'unknown architecture: model_type is "falcon_h1"'),
-        ({"model_type": None}, "no model_type"),
-        ({"model_type": "phimoe", "num_local_experts": 8}, "mixture-of-experts"),
-        ({"quantization_config": {"quant_method": "awq"}}, 'quant_method "awq"'),
+        ({"model_type": "mamba"}, "no MLP block"),
+        ({"mlp_multipliers": [1, 0.5]}, "has mlp_multipliers"),
+        ({"swiglu_limit": 7}, "has swiglu_limit (7)"),
+        ({"per_layer_config": {"00": {"hidden_act": "xielu"}}}, 'hidden_act is "xielu"'),
+        ({"model_type": None}, "model_type is null"),
+        ({"quantization_config": {"quant_method": "bitnet"}}, 'quant_method "bitnet"'),
         ({"hidden_act": "quick_gelu"}, 'hidden_act is "quick_gelu"'),
         ({"hidden_size": "48"}, "whole number"),
         ({"num_hidden_layers": None}, "num_hidden_layers is null"),

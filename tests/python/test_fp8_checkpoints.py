@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import fp8_reference as reference
 import tilepipe
 from fp8_blocks import Reference
-from run_verb import refusal, relative_error, run_layer, succeed
+from run_verb import benched_cell, refusal, relative_error, run_layer, succeed
 
 HIDDEN, INTERMEDIATE = 136, 264
 MLP = "model.layers.0.mlp."
@@ -120,6 +120,7 @@ KINDS = {
     ),
     "block": ("fp8_block", BLOCK, "{}_scale_inv", as_it_is),
     "block-e8m0": ("fp8_block", BLOCK | {"scale_fmt": "ue8m0"}, "{}_scale_inv", as_e8m0),
+    "block-deepseek-v4": ("fp8_block", BLOCK, "{1}.scale", as_it_is),
     "block-modelopt": (
         "fp8_block",
         modelopt("FP8_PB_WO"),
@@ -251,6 +252,20 @@ def test_stacked_experts(cli, tmp_path, tiled_device):
     assert assert_mixes(cli, saved, blocks, device=tiled_device)["precision"] == "fp8_block"
 
 
+def test_stacks_in_the_order_of_llama4(cli, tmp_path):
+    shapes = {"experts.gate_up_proj": (2, HIDDEN, 256), "experts.down_proj": (2, 128, HIDDEN)}
+    saved = with_experts(tmp_path, "fp8_block", shapes)
+    saved.config["intermediate_size"] = 128
+    blocks = []
+    for expert in range(2):
+        gate_up, down = (
+            tilepipe.QuantizedTensor(each.data[expert].T, each.scales[expert].T, "fp8_block")
+            for each in (saved.operands[name] for name in shapes)
+        )
+        blocks.append({"gate": gate_up[:128], "up": gate_up[128:], "down": down})
+    assert assert_mixes(cli, saved, blocks)["dequantized"] == []
+
+
 def test_an_expert_left_in_sixteen_bits(cli, tmp_path):
     saved = with_experts(tmp_path, "fp8_row")
     blocks = [saved.block(f"experts.{expert}.") for expert in range(2)]
@@ -265,11 +280,9 @@ def test_an_expert_left_in_sixteen_bits(cli, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"quant_method": "mxfp4"}, 'quant_method "mxfp4"'),
-        (modelopt("NVFP4"), 'quant_algo "NVFP4"'),
+        ({"quant_method": "quark"}, 'quant_method "quark"'),
         (FP8 | {"weight_block_size": [64, 64]}, "weight_block_size"),
-        (compressed_tensors(type="int"), 'type "int"'),
-        (compressed_tensors(num_bits=4), "num_bits 4"),
+        (compressed_tensors(symmetric=False), "symmetric false"),
         (compressed_tensors() | {"transform_config": {"a": 1}}, "transform_config"),
         ({"bits": 4}, "neither a quant_method nor"),
     ],
@@ -279,15 +292,41 @@ def test_other_formats_are_refused_by_name(cli, tmp_path, settings, words):
     assert words in refusal(cli, "--model", Fp8Checkpoint(tmp_path, "fp8_block").save(settings))
 
 
-def test_a_format_that_only_modelopts_own_file_declares(cli, tmp_path):
-    folder = Fp8Checkpoint(tmp_path, "fp8_tensor").save(None)
-    file = folder / "hf_quant_config.json"
-    file.write_text(json.dumps({"quantization": {"quant_algo": "FP8", "exclude_modules": []}}))
-    succeed(cli, "--model", folder, "--tokens", 1)
-    file.write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
-    message = refusal(cli, "--model", folder)
-    assert "hf_quant_config.json" in message
-    assert "W4A8_AWQ" in message
+@pytest.mark.parametrize("algorithm", ["FP8", "fp8_pb_wo", "Fp8_Pb_Wo", "MIXED_PRECISION"])
+def test_a_format_that_only_modelopts_own_file_declares(cli, tmp_path, algorithm):
+    saved = Fp8Checkpoint(tmp_path, "fp8_block")
+    file = saved.save(None) / "hf_quant_config.json"
+    file.write_text(json.dumps({"quantization": {"quant_algo": algorithm}}))
+    saved.assert_runs(cli, None, saved.block())
+    file.write_text(json.dumps({"quantization": {"quant_algo": algorithm, "quant_method": "new"}}))
+    assert "hf_quant_config.json" in refusal(cli, "--model", file.parent)
+
+
+BYTES, WORDS, E4M3 = torch.uint8, torch.int32, torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtypes", "name"),
+    [
+        (modelopt("MIXED_PRECISION"), {"weight": BYTES, "weight_scale": E4M3}, "NVFP4"),
+        (compressed_tensors(num_bits=4), {"weight_packed": BYTES, "weight_scale": E4M3}, "NVFP4"),
+        (compressed_tensors(type="int", num_bits=4), {"weight_packed": WORDS}, "packed INT4"),
+        ({"quant_method": "mxfp4"}, {"weight_blocks": BYTES, "weight_scales": BYTES}, "MXFP4"),
+        (BLOCK, {"weight": torch.int8, "scale": BYTES}, "MXFP4"),
+        ({"quant_method": "AWQ"}, {"qweight": WORDS, "qzeros": WORDS}, "AWQ or GPTQ"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_layer_is_judged_by_its_own_tensors(cli, tmp_path, settings, dtypes, name):
+    saved = Fp8Checkpoint(tmp_path, "fp8_row")
+    saved.config["num_hidden_layers"] = 2
+    for part in ("gate", "up", "down"):
+        for ending, dtype in dtypes.items():
+            saved.weights[f"model.layers.1.mlp.{part}_proj.{ending}"] = torch.ones(8, 8).to(dtype)
+    saved.assert_runs(cli, settings, saved.block())
+    folder = saved.save(settings)
+    assert f"gate_proj.weight' as {name}" in refusal(cli, "--model", folder, "--layer", 1)
+    assert benched_cell(cli, folder)["intermediate"] == INTERMEDIATE
 
 
 @pytest.mark.parametrize(

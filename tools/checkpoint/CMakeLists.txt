@@ -1,15 +1,22 @@
 tilepipe_add_tool(
   checkpoint
+  block_names.cpp
+  families.cpp
   fp8_weight.cpp
   host_weight.cpp
+  hub_cache.cpp
   input_file.cpp
   json_file.cpp
   layer_weights.cpp
-  layouts.cpp
   model_config.cpp
   npy.cpp
   output_file.cpp
+  quantization_config.cpp
+  router.cpp
   safetensors.cpp
+  settings.cpp
   stored_float.cpp
+  stored_weight.cpp
+  tensor_reader.cpp
   tensor_store.cpp
   weight_converter.cpp)

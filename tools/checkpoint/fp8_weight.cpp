@@ -10,22 +10,17 @@
 
 #include "checkpoint/file_error.hpp"
 #include "checkpoint/stored_float.hpp"
+#include "checkpoint/stored_weight.hpp"
 #include "core/number_format.hpp"
 #include "core/scales.hpp"
 
 namespace tilepipe::checkpoint {
 namespace {
 
-using Sizes = std::vector<std::uint64_t>;
-
-/// The tensor's name without "weight", which stacked experts lack anyway.
-std::string stem_of(const std::string& name) {
-  return name.ends_with(".weight") ? name.substr(0, name.rfind('.') + 1) : name + "_";
-}
-
 /// Each multiplies the weight, the one called "_inv" too.
 std::vector<std::string> scale_names(const std::string& name) {
-  return {name + "_scale", name + "_scale_inv", stem_of(name) + "scale_weight"};
+  return {name + "_scale", name + "_scale_inv", stem_of(name) + "scale_weight",
+          stem_of(name) + "scale"};
 }
 
 /// The shapes that checkpoints give to the scales of a weight of this shape.

@@ -124,6 +124,20 @@ HostWeight padded(const HostWeight& weight, std::int64_t rows, std::int64_t colu
   return cut_out(weight, {0, rows, columns});
 }
 
+std::vector<HostWeight> unstacked(const HostWeight& stack) {
+  std::vector<HostWeight> matrices;
+  matrices.reserve(stack.count);
+  for (std::int64_t index = 0; index < stack.count; ++index) {
+    const auto share = [&](const auto& all) {
+      const std::int64_t size = std::ssize(all) / stack.count;
+      return std::vector(all.begin() + index * size, all.begin() + (index + 1) * size);
+    };
+    matrices.push_back({stack.name, 1, stack.rows, stack.columns, stack.kind, share(stack.values),
+                        share(stack.bytes), share(stack.scales)});
+  }
+  return matrices;
+}
+
 HostWeight stacked(std::span<HostWeight> weights, int group) {
   const auto is_per_row = [](const HostWeight& each) { return format_of(each).is_per_row(); };
   if (group > 1 || std::ranges::any_of(weights, is_per_row)) {

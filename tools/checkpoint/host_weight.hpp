@@ -43,6 +43,8 @@ std::array<HostWeight, 2> halves(const HostWeight& weight);
 /// With zeros added below and to the right.
 HostWeight padded(const HostWeight& weight, std::int64_t rows, std::int64_t columns);
 
+/// Each matrix of the stack.
+std::vector<HostWeight> unstacked(const HostWeight& stack);
 /// Puts each `group` of these matrices, of one shape, one below the other, and stacks the results.
 /// With block scales, all but a group's last must end on a whole block. It frees them as it goes.
 HostWeight stacked(std::span<HostWeight> weights, int group);

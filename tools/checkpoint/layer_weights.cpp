@@ -2,229 +2,221 @@
 
 #include <fmt/format.h>
 
-#include <initializer_list>
-#include <map>
-#include <optional>
-#include <set>
-#include <span>
+#include <algorithm>
+#include <array>
+#include <iterator>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "checkpoint/block_names.hpp"
 #include "checkpoint/file_error.hpp"
-#include "checkpoint/fp8_weight.hpp"
 #include "checkpoint/model_config.hpp"
-#include "checkpoint/tensor_store.hpp"
+#include "checkpoint/quantization_config.hpp"
+#include "checkpoint/settings.hpp"
+#include "checkpoint/tensor_reader.hpp"
+#include "checkpoint/words.hpp"
 #include "core/arithmetic.hpp"
 #include "core/scales.hpp"
 
 namespace tilepipe::checkpoint {
 namespace {
 
-struct Wanted {
-  std::string name;
-  std::vector<std::uint64_t> shape;
-  HostWeight* target = nullptr;
+/// A weight's place among gate, up and down, its name, and its shape as [out, in].
+struct Part {
+  std::size_t index;
+  std::string_view name;
+  std::uint64_t outputs;
+  std::uint64_t inputs;
+
+  [[nodiscard]] Sizes shape(bool transposed) const {
+    return transposed ? Sizes{inputs, outputs} : Sizes{outputs, inputs};
+  }
 };
 
-/// A scale, an adapter or an undeclared bias changes what the block computes, so none is ignored.
-void refuse_other_tensors(const TensorStore& store, const std::string& prefix,
-                          const std::set<std::string>& known) {
-  for (const std::string& name : store.names_with_prefix(prefix)) {
-    if (known.contains(name)) continue;
-    throw FileError(store.listing(),
-                    fmt::format("holds '{}', which the block in config.json does not have{}", name,
-                                name.ends_with(".bias")
-                                    ? ""
-                                    : "; an FP8 weight may have one scale, and other quantised "
-                                      "weights, shared experts and adapters are not supported"));
-  }
+std::vector<Part> parts_of(const Spelling& spelling, const BlockShape& block) {
+  const auto hidden = static_cast<std::uint64_t>(block.hidden);
+  const auto width = static_cast<std::uint64_t>(block.intermediate);
+  std::vector<Part> parts{{1, spelling.up, spelling.is_merged ? 2 * width : width, hidden},
+                          {2, spelling.down, hidden, width}};
+  if (!spelling.gate.empty()) parts.insert(parts.begin(), {0, spelling.gate, width, hidden});
+  return parts;
 }
 
-void check_shape(const SafetensorsFile& file, const Wanted& tensor) {
-  const std::vector<std::uint64_t>& shape = file.info(tensor.name).shape;
-  if (shape == tensor.shape) return;
-  throw FileError(file.path(),
-                  fmt::format("tensor '{}' has the shape [{}], but config.json implies [{}]",
-                              tensor.name, fmt::join(shape, ", "), fmt::join(tensor.shape, ", ")));
-}
-
-HostWeight read_unquantized(TensorStore& store, const Wanted& tensor, DType dtype) {
-  std::vector<std::int64_t> sizes(3 - tensor.shape.size(), 1);
-  sizes.insert(sizes.end(), tensor.shape.begin(), tensor.shape.end());
-  return {.name = tensor.name,
-          .count = sizes[0],
-          .rows = sizes[1],
-          .columns = sizes[2],
-          .values = store.file_of(tensor.name).read(tensor.name, dtype)};
-}
-
-/// A checkpoint, opened at the block of one layer.
-struct StoredLayer {
-  ModelConfig config;
-  TensorStore store;
-  std::string prefix;  ///< Of the names of the block's tensors.
-};
-
-/// The block is one of `modules`.
-StoredLayer open_layer(const std::filesystem::path& folder, std::int64_t layer,
-                       std::initializer_list<std::string_view> modules) {
-  const ModelConfig config = read_model_config(folder);
-  if (layer < 0 || layer >= config.layers) {
-    throw FileError(
-        folder, fmt::format("has no layer {}; its layers are 0 to {}", layer, config.layers - 1));
-  }
-  TensorStore store(folder);
-  const auto prefix_of = [&](std::string_view start, std::string_view module) {
-    return fmt::format("{}{}.{}.", start, layer, module);
-  };
-  for (const std::string_view start : config.layout.layer_prefixes) {
-    for (const std::string_view module : modules) {
-      std::string prefix = prefix_of(start, module);
-      if (!store.names_with_prefix(prefix).empty()) return {config, std::move(store), prefix};
-    }
-  }
-  throw FileError(store.listing(),
-                  fmt::format("has no MLP tensors for layer {}, such as '{}*'", layer,
-                              prefix_of(config.layout.layer_prefixes.front(), *modules.begin())));
-}
-
-/// Only they and their scales may have the prefix. FP8 weights stay as they are. The others are
-/// rounded to the result: `dtype`, or without one, FP16 if all tensors are, and otherwise BF16.
-DType read_wanted(TensorStore& store, const std::string& prefix, std::span<const Wanted> wanted,
-                  std::optional<DType> dtype) {
-  // Every header is checked before any data is read, so that a flaw is reported at once.
-  std::set<std::string> known;
-  std::map<std::string, Fp8Weight> fp8_weights;
-  for (const Wanted& tensor : wanted) {
-    known.insert(tensor.name);
-    if (!store.contains(tensor.name)) continue;  // What lies there instead tells more.
-    if (const auto weight = Fp8Weight::find(store, tensor.name)) {
-      for (const std::string& name : weight->companions()) known.insert(name);
-      fp8_weights.emplace(tensor.name, *weight);
-    } else {
-      store.file_of(tensor.name).require_float(tensor.name);
-    }
-  }
-  refuse_other_tensors(store, prefix, known);
-  bool all_half = true;
-  for (const Wanted& tensor : wanted) {
-    const SafetensorsFile& file = store.file_of(tensor.name);
-    check_shape(file, tensor);
-    all_half &= file.info(tensor.name).dtype == "F16";
-  }
-  store.require_true_index(prefix);
-
-  const DType chosen = dtype.value_or(all_half ? DType::kFloat16 : DType::kBFloat16);
-  for (const Wanted& tensor : wanted) {
-    const auto weight = fp8_weights.find(tensor.name);
-    *tensor.target = weight != fp8_weights.end() ? weight->second.read(store, chosen)
-                                                 : read_unquantized(store, tensor, chosen);
-  }
-  return chosen;
-}
-
-std::vector<Wanted> wanted_tensors(const std::string& prefix, Storage storage,
-                                   BlockWeights& block) {
-  const auto hidden = static_cast<std::uint64_t>(block.shape.hidden);
-  const auto intermediate = static_cast<std::uint64_t>(block.shape.intermediate);
-  std::vector<Wanted> tensors;
-  const auto add = [&](const char* module, std::uint64_t inputs, std::uint64_t outputs,
-                       Projection& projection) {
-    projection.transposed = storage == Storage::kConv1d;
-    tensors.push_back(
-        {prefix + module + ".weight",
-         projection.transposed ? std::vector{inputs, outputs} : std::vector{outputs, inputs},
-         &projection.weight});
-    if (block.shape.bias) {
-      tensors.push_back({prefix + module + ".bias", {outputs}, &projection.bias});
-    }
-  };
-  switch (storage) {
-    case Storage::kSeparate:
-      add("gate_proj", hidden, intermediate, block.gate);
-      add("up_proj", hidden, intermediate, block.up);
-      add("down_proj", intermediate, hidden, block.down);
-      break;
-    case Storage::kMerged:
-      add("gate_up_proj", hidden, 2 * intermediate, block.gate);
-      add("down_proj", intermediate, hidden, block.down);
-      break;
-    case Storage::kConv1d:
-      add("c_fc", hidden, intermediate, block.up);
-      add("c_proj", intermediate, hidden, block.down);
-      break;
-  }
-  return tensors;
-}
-
-void split_merged_weight(BlockWeights& block, WeightConverter& converter) {
-  if (!can_halve(block.gate.weight)) converter.fall_back(block.gate.weight);
-  auto [gate, up] = halves(block.gate.weight);
-  block.gate.weight = std::move(gate);
-  block.up.weight = std::move(up);
-}
-
-/// Only 16-bit weights are read in [in, out] order, and scales run along the inputs.
-void turn_for_fp8(Projection& projection, const ReadRequest& request, WeightConverter& converter) {
-  HostWeight& weight = projection.weight;
-  if (request.dequantizes || !can_transpose(weight)) converter.fall_back(weight);
-  if (!weight.kind && !request.quantization) return;
-  weight = transposed(weight);
-  projection.transposed = false;
-}
-
-/// The two stacks as the files hold them: whole, or as each expert's gate, up and down.
+/// The experts as the files hold them: for each of gate, up and down, one stack or each matrix.
 struct StoredExperts {
-  std::vector<HostWeight> gate_up;
-  std::vector<HostWeight> down;
+  std::array<std::vector<HostWeight>, 3> parts;
+  bool transposed = false;
 };
 
-/// The files hold the experts stacked, or one by one under either of two sets of names.
-std::vector<Wanted> wanted_of_experts(const TensorStore& store, const std::string& prefix,
-                                      ExpertWeights& block, StoredExperts& stored) {
+/// A checkpoint, opened at one layer.
+struct StoredLayer {
+  Settings& settings;
+  TensorStore& store;
+  TensorReader reader{store};
+};
+
+void want_dense(StoredLayer& layer, const Projections& names, BlockWeights& block) {
+  const auto name = [&](std::string_view part, const char* ending) {
+    return fmt::format("{}{}.{}", names.prefix, part, ending);
+  };
+  block.shape.gated = names.spelling.is_gated();
+  block.shape.bias = declared_bias(layer.settings)
+                         .value_or(layer.store.contains(name(names.spelling.down, "bias")));
+  block.clamp = read_clamp(layer.settings, /*of_experts=*/false);
+  const bool transposed = layer.settings.flag({"stores_inputs_first"}, false);
+  for (const Part& part : parts_of(names.spelling, block.shape)) {
+    Projection& target = *std::array{&block.gate, &block.up, &block.down}[part.index];
+    target.transposed = transposed;
+    layer.reader.want(name(part.name, "weight"), part.shape(transposed), target.weight);
+    if (block.shape.bias) layer.reader.want(name(part.name, "bias"), {part.outputs}, target.bias);
+  }
+}
+
+/// Families derive its width in many ways, so its own tensor tells.
+BlockShape shared_shape(StoredLayer& layer, const Projections& names, const BlockShape& routed) {
+  const Sizes down =
+      layer.reader.shape_of(fmt::format("{}{}.weight", names.prefix, names.spelling.down));
+  return {routed.hidden,
+          down.empty() ? routed.intermediate : static_cast<std::int64_t>(down.back()),
+          routed.activation};
+}
+
+/// With no module to bound the block, only its width betrays a norm between the projections.
+void refuse_inner_tensors(TensorStore& store, const BlockNames& names, const BlockShape& block) {
+  if (block.intermediate == block.hidden) return;
+  for (const std::string& name : store.names_with_prefix(names.layer)) {
+    const auto holds = [&](const std::string& module) { return name.starts_with(module); };
+    if (std::ranges::any_of(names.modules, holds) || mentions(name, {"attn", "attention"}))
+      continue;
+    if (store.file_of(name).info(name).shape !=
+        Sizes{static_cast<std::uint64_t>(block.intermediate)})
+      continue;
+    throw FileError(store.listing(),
+                    fmt::format("holds '{}', which has the width of the block's inside, and which "
+                                "run cannot compute",
+                                name));
+  }
+}
+
+void want_stacks(StoredLayer& layer, const Projections& names, ExpertWeights& block,
+                 StoredExperts& stored) {
+  const auto experts = static_cast<std::uint64_t>(block.shape.experts);
+  const auto name_of = [&](const Part& part) {
+    const std::string name = names.prefix + std::string(part.name);
+    return layer.store.has_prefix(name + ".") ? name + ".weight" : name;
+  };
+  const auto shape_of = [&](const Part& part, bool transposed) {
+    const Sizes matrix = part.shape(transposed);
+    return Sizes{experts, matrix[0], matrix[1]};
+  };
+  const std::vector<Part> parts = parts_of(names.spelling, block.shape);
+  // Both orders occur, even within a family. A merged stack and its down are never both square.
+  stored.transposed = names.spelling.is_merged && std::ranges::all_of(parts, [&](const Part& part) {
+                        return layer.reader.shape_of(name_of(part)) == shape_of(part, true);
+                      });
+  for (const Part& part : parts) {
+    const std::string name = name_of(part);
+    layer.reader.want(name, shape_of(part, stored.transposed),
+                      stored.parts[part.index].emplace_back());
+    if (!block.shape.bias) continue;
+    layer.reader.want(stem_of(name) + "bias", {experts, part.outputs},
+                      (part.index == 2 ? block.down : block.gate_up).bias);
+  }
+}
+
+void want_experts(StoredLayer& layer, const ExpertNames& names, ExpertWeights& block,
+                  StoredExperts& stored) {
+  const auto& [prefix, spelling] = names.projections;
   const auto experts = static_cast<std::uint64_t>(block.shape.experts);
   const auto hidden = static_cast<std::uint64_t>(block.shape.hidden);
-  const auto width = static_cast<std::uint64_t>(block.shape.intermediate);
-  const auto has = [&](const char* name) {
-    return !store.names_with_prefix(prefix + name).empty();
-  };
-  std::vector<Wanted> wanted{{prefix + "gate.weight", {experts, hidden}, &block.router}};
-  if (has("experts.gate_up_proj")) {
-    stored.gate_up.resize(1);
-    stored.down.resize(1);
-    wanted.push_back(
-        {prefix + "experts.gate_up_proj", {experts, 2 * width, hidden}, stored.gate_up.data()});
-    wanted.push_back({prefix + "experts.down_proj", {experts, hidden, width}, stored.down.data()});
-    return wanted;
+  block.shape.gated = spelling.is_gated();
+  block.clamp = read_clamp(layer.settings, /*of_experts=*/true);
+  block.interleaved = spelling.is_merged && layer.settings.flag({"interleaves_gate_and_up"}, false);
+  block.router.rule = read_router(layer.settings, block.shape);
+  TensorReader& reader = layer.reader;
+  reader.want(names.router, {experts, hidden}, block.router.weight);
+  reader.want(names.router_bias, {experts}, block.router.bias);
+  const bool is_row = !names.choice_bias.empty() && reader.shape_of(names.choice_bias).size() == 2;
+  reader.want(names.choice_bias, is_row ? Sizes{1, experts} : Sizes{experts},
+              block.router.choice_bias);
+  reader.want(names.shared_gate, {1, hidden}, block.router.shared_gate);
+
+  if (block.shape.bias && (!names.are_stacked || !spelling.is_merged))
+    layer.settings.refuse("describes experts with biases, which run reads only in merged stacks");
+  if (names.are_stacked) return want_stacks(layer, names.projections, block, stored);
+  for (const Part& part : parts_of(spelling, block.shape)) {
+    std::vector<HostWeight>& weights = stored.parts[part.index];
+    weights.resize(experts);
+    for (std::uint64_t expert = 0; expert < experts; ++expert) {
+      reader.want(fmt::format("{}{}.{}.weight", prefix, expert, part.name), part.shape(false),
+                  weights[expert]);
+    }
   }
-  stored.gate_up.resize(2 * experts);
-  stored.down.resize(experts);
-  const bool numbered = has("experts.0.w1.");
-  for (std::uint64_t expert = 0; expert < experts; ++expert) {
-    const auto weight = [&](const char* number, const char* word) {
-      return fmt::format("{}experts.{}.{}.weight", prefix, expert, numbered ? number : word);
-    };
-    wanted.push_back({weight("w1", "gate_proj"), {width, hidden}, &stored.gate_up[2 * expert]});
-    wanted.push_back({weight("w3", "up_proj"), {width, hidden}, &stored.gate_up[2 * expert + 1]});
-    wanted.push_back({weight("w2", "down_proj"), {hidden, width}, &stored.down[expert]});
+}
+
+void split_merged(BlockWeights& block, WeightConverter& converter) {
+  if (!can_halve(block.up.weight)) converter.fall_back(block.up.weight);
+  auto [gate, up] = halves(block.up.weight);
+  block.gate.weight = std::move(gate);
+  block.up.weight = std::move(up);
+  if (!block.shape.bias) return;
+  auto [gate_bias, up_bias] = halves(transposed(block.up.bias));
+  block.gate.bias = transposed(gate_bias);
+  block.up.bias = transposed(up_bias);
+}
+
+/// Scales must run along the inputs.
+void turn(HostWeight& weight, WeightConverter& converter) {
+  if (!can_transpose(weight)) converter.fall_back(weight);
+  weight = transposed(weight);
+}
+
+void convert_dense(BlockWeights& block, const Spelling& spelling, const ReadRequest& request,
+                   WeightConverter& converter) {
+  for (Projection* projection : {&block.gate, &block.up, &block.down}) {
+    if (!projection->transposed) continue;
+    if (request.dequantizes || !can_transpose(projection->weight))
+      converter.fall_back(projection->weight);
+    // Only whole 16-bit weights are multiplied in [in, out] order.
+    if (!projection->weight.kind && !request.quantization && !spelling.is_merged) continue;
+    turn(projection->weight, converter);
+    projection->transposed = false;
   }
-  return wanted;
+  if (spelling.is_merged) split_merged(block, converter);
+  for (Projection* projection : {&block.gate, &block.up, &block.down}) {
+    if (projection == &block.gate && !block.shape.gated) continue;
+    converter.convert(projection->weight);
+    converter.keep(projection->weight);
+  }
 }
 
 /// Up's blocks of scales must start on a block of the stack. Zeros in between change no result.
-void pad_to_whole_blocks(StoredExperts& stored) {
-  const HostWeight& gate = stored.gate_up.front();
+void pad_to_whole_blocks(std::vector<HostWeight>& gate_up, std::vector<HostWeight>& down) {
+  const HostWeight& gate = gate_up.front();
   const std::int64_t side = gate.kind ? traits(gate.kind->recipe).block_rows : kWhole;
   if (side == kWhole || gate.rows % side == 0) return;
   const std::int64_t width = round_up(gate.rows, side);
-  for (HostWeight& weight : stored.gate_up) weight = padded(weight, width, weight.columns);
-  for (HostWeight& weight : stored.down) weight = padded(weight, weight.rows, width);
+  for (HostWeight& weight : gate_up) weight = padded(weight, width, weight.columns);
+  for (HostWeight& weight : down) weight = padded(weight, weight.rows, width);
 }
 
 void stack_experts(StoredExperts& stored, WeightConverter& converter, ExpertWeights& block) {
-  for (std::vector<HostWeight>* weights : {&stored.gate_up, &stored.down}) {
+  auto& [gates, ups, down] = stored.parts;
+  const bool has_gates = !gates.empty();
+  for (std::vector<HostWeight>& weights : stored.parts) {
+    if (weights.size() == 1 && (has_gates || stored.transposed))
+      weights = unstacked(weights.front());
+    if (!stored.transposed) continue;
+    for (HostWeight& weight : weights) turn(weight, converter);
+  }
+  std::vector<HostWeight> gate_up;
+  for (std::size_t index = 0; index < ups.size(); ++index) {
+    if (has_gates) gate_up.push_back(std::move(gates[index]));
+    gate_up.push_back(std::move(ups[index]));
+  }
+  for (std::vector<HostWeight>* weights : {&gate_up, &down}) {
     for (HostWeight& weight : *weights) converter.convert(weight);
     const bool is_uniform = can_stack(*weights);
     for (HostWeight& weight : *weights) {
@@ -232,54 +224,61 @@ void stack_experts(StoredExperts& stored, WeightConverter& converter, ExpertWeig
       converter.keep(weight);
     }
   }
-  if (stored.gate_up.size() == 1) {
-    block.gate_up = std::move(stored.gate_up.front());
-    block.down = std::move(stored.down.front());
-    return;
+  if (has_gates) pad_to_whole_blocks(gate_up, down);
+  const auto joined = [](std::vector<HostWeight>& weights, int group) {
+    return weights.size() == 1 ? std::move(weights.front()) : stacked(weights, group);
+  };
+  block.gate_up.weight = joined(gate_up, has_gates ? 2 : 1);
+  block.down.weight = joined(down, 1);
+}
+
+/// Drops a shared expert that the config denies, so that its tensors are refused.
+void match_shared_expert(Settings& settings, BlockNames& names) {
+  const std::optional<bool> declared = declared_shared_expert(settings);
+  if (declared == false) names.dense.reset();
+  if (names.dense) return;
+  if (declared == true) {
+    settings.refuse(
+        fmt::format("describes a shared expert, but '{}*' has none", names.modules.front()));
   }
-  pad_to_whole_blocks(stored);
-  block.gate_up = stacked(stored.gate_up, 2);
-  block.down = stacked(stored.down, 1);
+  names.experts.value().shared_gate.clear();
 }
 
 }  // namespace
 
-BlockWeights read_block_weights(const std::filesystem::path& folder, std::int64_t layer,
+LayerWeights read_layer_weights(const std::filesystem::path& folder, std::int64_t layer,
                                 const ReadRequest& request) {
-  auto [config, store, prefix] = open_layer(folder, layer, {"mlp"});
-  const Storage storage = config.layout.storage;
-  BlockWeights block{.shape = config.block};
-  WeightConverter converter(
-      folder, request,
-      read_wanted(store, prefix, wanted_tensors(prefix, storage, block), request.dtype));
-  if (storage == Storage::kMerged) split_merged_weight(block, converter);
-  for (Projection* projection : {&block.gate, &block.up, &block.down}) {
-    if (projection == &block.gate && !block.shape.gated) continue;
-    if (projection->transposed) turn_for_fp8(*projection, request, converter);
-    converter.convert(projection->weight);
-    converter.keep(projection->weight);
-  }
-  block.formats = converter.formats();
-  return block;
-}
+  Settings settings(folder, layer);
+  require_layer(settings);
+  refuse_hidden_quantization(folder);
+  TensorStore store(folder);
+  const std::optional<BlockShape> routed = expert_block(settings);
+  BlockNames names = find_block(store, layer,
+                                {.has_experts = routed.has_value(),
+                                 .gated = (routed ? *routed : dense_block(settings)).gated,
+                                 .gate_bias_chooses = settings.flag({"gate_bias_chooses"}, false)});
 
-ExpertWeights read_expert_weights(const std::filesystem::path& folder, std::int64_t layer,
-                                  const ReadRequest& request) {
-  auto [config, store, prefix] = open_layer(folder, layer, {"mlp", "block_sparse_moe"});
-  if (!store.names_with_prefix(prefix + "down_proj.").empty()) {
-    throw FileError(folder, fmt::format("has a dense block in layer {}, but only this model's "
-                                        "layers with experts can be read",
-                                        layer));
-  }
-  ExpertWeights block{.shape = config.block, .normalises = config.normalises_routing};
+  StoredLayer opened{settings, store};
+  LayerWeights weights;
   StoredExperts stored;
-  const DType dtype =
-      read_wanted(store, prefix, wanted_of_experts(store, prefix, block, stored), request.dtype);
-  dequantize(block.router, dtype);
-  WeightConverter converter(folder, request, dtype);
-  stack_experts(stored, converter, block);
-  block.formats = converter.formats();
-  return block;
+  if (names.experts) {
+    match_shared_expert(settings, names);
+    want_experts(opened, *names.experts, weights.experts.emplace(routed.value()), stored);
+  }
+  if (names.dense) {
+    weights.dense = {names.experts ? shared_shape(opened, *names.dense, routed.value())
+                                   : dense_block(settings)};
+    want_dense(opened, *names.dense, *weights.dense);
+  }
+  if (names.is_loose) refuse_inner_tensors(store, names, weights.shape());
+  refuse_unknown_effects(settings, names.experts.has_value());
+
+  WeightConverter converter(folder, request, opened.reader.read(names.modules, request.dtype));
+  if (weights.experts) stack_experts(stored, converter, *weights.experts);
+  if (weights.dense)
+    convert_dense(*weights.dense, names.dense.value().spelling, request, converter);
+  weights.formats = converter.formats();
+  return weights;
 }
 
 }  // namespace tilepipe::checkpoint

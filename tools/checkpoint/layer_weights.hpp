@@ -2,45 +2,55 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 
 #include "checkpoint/block_shape.hpp"
+#include "checkpoint/router.hpp"
 #include "checkpoint/weight_converter.hpp"
 
 namespace tilepipe::checkpoint {
 
 struct Projection {
   HostWeight weight;
-  HostWeight bias;  ///< Empty if the block has none.
+  HostWeight bias;  ///< Empty if the block has none. Experts have a row each.
   /// The weight lies as [in, out], as the checkpoint has it, and not as [out, in].
   bool transposed = false;
 };
 
-/// One layer's MLP block in host memory.
+/// A dense block in host memory.
 struct BlockWeights {
   BlockShape shape;
-  ReadFormats formats = {};
+  GateClamp clamp = {};
   Projection gate = {};  ///< Empty if the block has none.
   Projection up = {};
   Projection down = {};
 };
 
-/// One layer's mixture of experts in host memory, stacked as moe() takes it.
+/// Routed experts in host memory, stacked as moe() takes them.
 struct ExpertWeights {
   BlockShape shape;
-  ReadFormats formats = {};
-  /// The router scales each token's weights so that they add up to one.
-  bool normalises = false;
-  HostWeight router = {};  ///< [experts, hidden], never quantised.
-  /// Zeros may widen these two beyond the shape's intermediate size.
-  HostWeight gate_up = {};
-  HostWeight down = {};
+  GateClamp clamp = {};
+  bool interleaved = false;
+  HostRouter router = {};
+  /// Zeros may widen these two beyond the shape's intermediate size. Neither is transposed.
+  Projection gate_up = {};
+  Projection down = {};
 };
 
-/// These two read one layer from a Hugging Face folder, and nothing of the others. Throws
-/// FileError.
-BlockWeights read_block_weights(const std::filesystem::path& folder, std::int64_t layer,
+/// It has at least one of the two. With both, the dense block is the shared expert.
+struct LayerWeights {
+  std::optional<ExpertWeights> experts = std::nullopt;
+  std::optional<BlockWeights> dense = std::nullopt;
+  ReadFormats formats = {};
+
+  [[nodiscard]] const BlockShape& shape() const {
+    return experts ? experts->shape : dense.value().shape;
+  }
+};
+
+/// Reads one layer's block from a Hugging Face folder, and nothing of the others. Throws FileError,
+/// also for a block that tilepipe would not compute exactly.
+LayerWeights read_layer_weights(const std::filesystem::path& folder, std::int64_t layer,
                                 const ReadRequest& request);
-ExpertWeights read_expert_weights(const std::filesystem::path& folder, std::int64_t layer,
-                                  const ReadRequest& request);
 
 }  // namespace tilepipe::checkpoint

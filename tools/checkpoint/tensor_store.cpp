@@ -134,7 +134,7 @@ TensorStore::TensorStore(fs::path folder) : folder_(std::move(folder)) {
   for (const auto& [name, info] : file.tensors()) shard_of_tensor_.emplace(name, only);
 }
 
-void TensorStore::require_true_index(std::string_view prefix) const {
+void TensorStore::require_true_index(std::span<const std::string> prefixes) const {
   std::set<std::string> shards;
   for (const auto& [name, shard] : shard_of_tensor_) shards.insert(shard);
   for (const std::string& shard : shards) {
@@ -146,7 +146,8 @@ void TensorStore::require_true_index(std::string_view prefix) const {
     }
     for (const auto& [name, info] : tensors) {
       const auto listed = shard_of_tensor_.find(name);
-      if (!name.starts_with(prefix) ||
+      const auto starts = [&name](const std::string& prefix) { return name.starts_with(prefix); };
+      if (std::ranges::none_of(prefixes, starts) ||
           (listed != shard_of_tensor_.end() && listed->second == shard))
         continue;
       throw FileError(folder_ / shard,

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,10 +30,14 @@ class TensorStore {
     return shard_of_tensor_.contains(name);
   }
   [[nodiscard]] std::vector<std::string> names_with_prefix(std::string_view prefix) const;
+  [[nodiscard]] bool has_prefix(std::string_view prefix) const {
+    const auto next = shard_of_tensor_.lower_bound(prefix);
+    return next != shard_of_tensor_.end() && next->first.starts_with(prefix);
+  }
   SafetensorsFile& file_of(std::string_view name);
-  /// Refuses a tensor with this prefix that lies in another shard than the index says. transformers
-  /// loads whatever the shards hold, and of two copies the later.
-  void require_true_index(std::string_view prefix) const;
+  /// Refuses a tensor with such a prefix that lies in another shard than the index says.
+  /// transformers loads whatever the shards hold, and of two copies the later.
+  void require_true_index(std::span<const std::string> prefixes) const;
 
  private:
   std::filesystem::path folder_;

@@ -1,13 +1,9 @@
 #include "checkpoint_operation.hpp"
 
-#include <algorithm>
-#include <cmath>
-#include <numeric>
 #include <optional>
-#include <span>
 #include <utility>
 
-#include "tilepipe/errors.hpp"
+#include "core/number_format.hpp"
 
 namespace tilepipe::cli {
 namespace {
@@ -18,38 +14,8 @@ StoredWeights move_to(Operands& operands, checkpoint::HostWeight& weight) {
   return {weight.view_at(move(weight.bytes)), weight.scales_at(move(weight.scales))};
 }
 
-/// The top_k of a softmax over all experts, in FP32. Of equal scores, the lower id wins.
-HostRouting apply_router(const checkpoint::ExpertWeights& weights, const ConstMatrix& x) {
-  const checkpoint::BlockShape& block = weights.shape;
-  const Layer router{.weight = {weights.router.values.data(), block.experts, block.hidden}};
-  const std::vector<float> all_logits =
-      reference({"router", weights.formats.dtype, x, {router}, 1});
-  if (!std::ranges::all_of(all_logits, [](float logit) { return std::isfinite(logit); })) {
-    throw InvalidArgument("the router's scores for this input overflow FP32");
-  }
-  HostRouting routing{x.rows, block.top_k};
-  std::vector<int> order(block.experts);
-  for (std::int64_t token = 0; token < x.rows; ++token) {
-    const auto logits = std::span(all_logits).subspan(token * block.experts, block.experts);
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(), [&](int expert) { return logits[expert]; });
-    const auto score = [&](int rank) { return std::exp(logits[order[rank]] - logits[order[0]]); };
-    float total = 0;
-    for (int rank = 0; rank < (weights.normalises ? block.top_k : block.experts); ++rank) {
-      total += score(rank);
-    }
-    for (int rank = 0; rank < block.top_k; ++rank) {
-      routing.ids.push_back(order[rank]);
-      routing.weights.push_back(score(rank) / total);
-    }
-  }
-  return routing;
-}
-
-}  // namespace
-
-Operation checkpoint_operation(Device device, checkpoint::BlockWeights weights,
-                               const checkpoint::Array& input) {
+Operation dense_operation(Device device, checkpoint::BlockWeights& weights,
+                          const checkpoint::Array& input) {
   Operands operands{device, input.dtype};
   const auto weight = [&](checkpoint::Projection& projection, std::optional<ConstScales>& scales) {
     const StoredWeights moved = move_to(operands, projection.weight);
@@ -68,29 +34,81 @@ Operation checkpoint_operation(Device device, checkpoint::BlockWeights weights,
                          .up_bias = bias(weights.up),
                          .gate_bias = bias(weights.gate),
                          .down_bias = bias(weights.down),
-                         .out = operands.allocate_output(tokens, block.hidden, block.hidden)};
+                         .out = operands.allocate_output(tokens, block.hidden, block.hidden),
+                         .clamp = weights.clamp};
   arguments.up = weight(weights.up, arguments.up_scales);
   arguments.down = weight(weights.down, arguments.down_scales);
   if (block.gated) arguments.gate = weight(weights.gate, arguments.gate_scales);
   return chain_operation(operands, {make_chain(arguments)});
 }
 
-Operation checkpoint_operation(Device device, checkpoint::ExpertWeights weights,
-                               const checkpoint::Array& input) {
+struct RoutedInput {
+  std::vector<std::uint16_t> x;
+  HostRouting routing;
+  std::vector<float> shared_weights = {};
+};
+
+RoutedInput route_input(const checkpoint::ExpertWeights& weights, const checkpoint::Array& input) {
+  const std::int64_t hidden = weights.shape.hidden;
+  RoutedInput routed{input.values, {std::ssize(input.values) / hidden, weights.shape.top_k}};
+  HostRouting& routing = routed.routing;
+  for (std::int64_t token = 0; token < routing.tokens; ++token) {
+    std::uint16_t* row = &routed.x[token * hidden];
+    const std::vector<float> x = to_floats(input.dtype, {row, 1, hidden});
+    checkpoint::TokenRoute route = checkpoint::route_token(weights.router, x);
+    if (weights.router.rule.weighs_input) {
+      const float weight = std::exchange(route.weights.front(), 1);
+      for (const float value : x) *row++ = from_float(input.dtype, weight * value);
+    }
+    routing.ids.insert(routing.ids.end(), route.ids.begin(), route.ids.end());
+    routing.weights.insert(routing.weights.end(), route.weights.begin(), route.weights.end());
+    routed.shared_weights.push_back(route.shared_weight);
+  }
+  return routed;
+}
+
+Operation routed_operation(Device device, DType dtype, checkpoint::ExpertWeights& weights,
+                           const RoutedInput& input) {
   const checkpoint::BlockShape& block = weights.shape;
-  const std::int64_t tokens = std::ssize(input.values) / block.hidden;
-  ExpertData data{.operands = {device, input.dtype},
-                  .routing = apply_router(weights, {input.values.data(), tokens, block.hidden})};
-  const StoredWeights gate_up = move_to(data.operands, weights.gate_up);
-  const StoredWeights down = move_to(data.operands, weights.down);
-  data.arguments = {.dtype = input.dtype,
-                    .x = {data.operands.upload(input.values), tokens, block.hidden},
+  ExpertData data{.operands = {device, dtype}, .routing = input.routing};
+  const auto bias = [&](const checkpoint::HostWeight& rows) -> std::optional<ConstMatrix> {
+    if (rows.values.empty()) return std::nullopt;
+    return ConstMatrix{data.operands.upload(rows.values), rows.rows, rows.columns};
+  };
+  const StoredWeights gate_up = move_to(data.operands, weights.gate_up.weight);
+  const StoredWeights down = move_to(data.operands, weights.down.weight);
+  data.arguments = {.dtype = dtype,
+                    .x = {data.operands.upload(input.x), input.routing.tokens, block.hidden},
                     .gate_up = gate_up.view,
                     .down = down.view,
                     .activation = block.activation,
+                    .gated = block.gated,
+                    .interleaved = weights.interleaved,
+                    .clamp = weights.clamp,
+                    .gate_up_bias = bias(weights.gate_up.bias),
+                    .down_bias = bias(weights.down.bias),
                     .gate_up_scales = gate_up.scales,
                     .down_scales = down.scales};
   return experts_operation(std::move(data));
+}
+
+}  // namespace
+
+std::vector<BlockPart> checkpoint_parts(Device device, checkpoint::LayerWeights weights,
+                                        const checkpoint::Array& input) {
+  std::vector<BlockPart> parts;
+  std::vector<float> shared_weights;
+  if (weights.experts) {
+    RoutedInput routed = route_input(*weights.experts, input);
+    parts.push_back(
+        {weights.experts->shape, routed_operation(device, input.dtype, *weights.experts, routed)});
+    shared_weights = std::move(routed.shared_weights);
+  }
+  if (weights.dense) {
+    parts.push_back(
+        {weights.dense->shape, dense_operation(device, *weights.dense, input), shared_weights});
+  }
+  return parts;
 }
 
 }  // namespace tilepipe::cli

@@ -1,6 +1,7 @@
-// A checkpoint's block on a device, with `input`, which is [..., hidden]. Each weight is freed on
-// the host as soon as it has been copied. The output has the input's shape, without padding.
+// A checkpoint's block on a device. Each weight is freed on the host as soon as it has been copied.
 #pragma once
+
+#include <vector>
 
 #include "checkpoint/layer_weights.hpp"
 #include "checkpoint/npy.hpp"
@@ -8,10 +9,17 @@
 
 namespace tilepipe::cli {
 
-Operation checkpoint_operation(Device device, checkpoint::BlockWeights weights,
-                               const checkpoint::Array& input);
-/// The tokens are routed on the host.
-Operation checkpoint_operation(Device device, checkpoint::ExpertWeights weights,
-                               const checkpoint::Array& input);
+/// One call. Its output has the input's shape, without padding.
+struct BlockPart {
+  checkpoint::BlockShape shape;
+  Operation operation;
+  /// For a shared expert: what each token's output counts in the sum of the parts.
+  std::vector<float> token_weights = {};
+};
+
+/// The dense block or the routed experts, and then any shared expert. `input` is [..., hidden], and
+/// its tokens are routed on the host.
+std::vector<BlockPart> checkpoint_parts(Device device, checkpoint::LayerWeights weights,
+                                        const checkpoint::Array& input);
 
 }  // namespace tilepipe::cli

@@ -6,6 +6,7 @@
 #include <array>
 #include <cctype>
 
+#include "checkpoint/hub_cache.hpp"
 #include "checkpoint/model_config.hpp"
 #include "tilepipe/errors.hpp"
 
@@ -131,15 +132,19 @@ Model find_model(const std::string& name) {
   const std::optional<Model> preset = find_preset(name);
   // A checkpoint is often cloned into a folder that is named like its preset.
   if (preset ? exists(path / "config.json") : is_directory(path)) {
-    return {name, checkpoint::read_model_config(path).block, path};
+    return {name, checkpoint::read_main_block(path), path};
   }
   if (preset) return *preset;
   if (exists(path)) {
     throw InvalidArgument(
         fmt::format("--model '{}' is a file; name the folder that holds config.json", name));
   }
-  throw InvalidArgument(fmt::format(
-      "--model '{}' is neither a folder nor a preset. The presets are {}", name, preset_names()));
+  if (const auto cached = checkpoint::find_in_hub_cache(name))
+    return {name, checkpoint::read_main_block(*cached), cached};
+  throw InvalidArgument(
+      fmt::format("--model '{}' is neither a folder, a preset nor a model in the Hugging Face "
+                  "cache. The presets are {}",
+                  name, preset_names()));
 }
 
 std::string describe(const BlockShape& block, int layers) {

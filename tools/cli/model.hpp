@@ -25,7 +25,7 @@ std::string precision_name(const WeightFormat& format);
 WeightFormat parse_precision(std::string_view text);
 
 struct Model {
-  std::string name;  ///< The preset, the folder as it was given, or "<hidden>x<intermediate>".
+  std::string name;  ///< The preset, the folder or id as given, or "<hidden>x<intermediate>".
   checkpoint::BlockShape block;
   std::optional<std::filesystem::path> folder = std::nullopt;
   /// Of its random weights. A checkpoint's own may differ.
@@ -41,7 +41,7 @@ struct Model {
 /// Ignores case.
 std::optional<Model> find_preset(std::string_view name);
 std::string preset_names();
-/// A checkpoint folder or a preset. Throws if it is neither.
+/// A checkpoint folder, a preset, or a Hub id in the local cache. Throws if it is none.
 Model find_model(const std::string& name);
 
 /// Throws InvalidArgument, saying that `what` takes only dense blocks, if the model has experts.

@@ -13,6 +13,7 @@
 
 #include "backend/gpus.hpp"
 #include "checkpoint/file_error.hpp"
+#include "checkpoint/hub_cache.hpp"
 #include "checkpoint/tensor_store.hpp"
 #include "runtime/tuning_cache.hpp"
 #include "verbs.hpp"
@@ -49,7 +50,10 @@ std::vector<ProtectedFile> inputs_of(const CLI::App& verb, const std::list<Outpu
   for (const CLI::Option* flag : verb.get_options()) {
     if (!may_name_a_file(*flag) || std::ranges::count(outputs, flag->get_name(), &Output::flag) > 0)
       continue;
-    for (const std::string& value : flag->results()) add(value, flag->get_name());
+    for (const std::string& value : flag->results()) {
+      add(value, flag->get_name());
+      if (const auto cached = checkpoint::find_in_hub_cache(value)) add(*cached, flag->get_name());
+    }
   }
   // NOLINTNEXTLINE(concurrency-mt-unsafe): we never set one.
   if (const char* machine = std::getenv("TILEPIPE_MACHINE")) add(machine, "$TILEPIPE_MACHINE");

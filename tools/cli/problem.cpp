@@ -106,8 +106,8 @@ void ProblemFlags::add_to(CLI::App& verb, const ProblemDefaults& defaults) {
 }
 
 void ProblemFlags::add_model_flags(CLI::App& verb) {
-  CLI::Option* model =
-      verb.add_option("--model", values_.models, "A preset or a Hugging Face folder");
+  CLI::Option* model = verb.add_option("--model", values_.models,
+                                       "A preset, a Hugging Face folder or a cached Hub id");
   takes_list(model, values_.lists)->default_str(fmt::format("{}", fmt::join(values_.models, ",")));
   CLI::Option* hidden = verb.add_option("--hidden", block_.hidden, "Width of the input and output")
                             ->check(integer_from(1, kLargestSize));

@@ -28,7 +28,7 @@ struct RunFlags {
 };
 
 struct LoadedBlock {
-  Operation operation;
+  std::vector<BlockPart> parts;
   checkpoint::ReadFormats formats;
   std::int64_t tokens = 0;
   /// For a checkpoint: the input, and later the output, which has its shape.
@@ -68,40 +68,46 @@ LoadedBlock load_checkpoint(const CLI::App& verb, const Problem& problem, const 
   checkpoint::ReadRequest request{.quantization = model.weights.quantization};
   request.dequantizes = !problem.precisions.empty() && !request.quantization;
   if (verb.count("--dtype") > 0 || request.dequantizes) request.dtype = problem.dtype;
-  const auto load = [&](auto weights) -> LoadedBlock {
-    const checkpoint::ReadFormats formats = weights.formats;
-    const std::int64_t hidden = model.block.hidden;
-    Array input = flags.input ? read_input(*flags.input, hidden, formats.dtype)
-                              : random_input(problem.tokens.front(), hidden, formats.dtype);
-    return {checkpoint_operation(problem.device, std::move(weights), input), formats,
-            std::ssize(input.values) / hidden, std::move(input)};
-  };
-  return model.has_experts()
-             ? load(checkpoint::read_expert_weights(*model.folder, flags.layer, request))
-             : load(checkpoint::read_block_weights(*model.folder, flags.layer, request));
+  checkpoint::LayerWeights weights =
+      checkpoint::read_layer_weights(model.folder.value(), flags.layer, request);
+  const checkpoint::ReadFormats formats = weights.formats;
+  const std::int64_t hidden = weights.shape().hidden;
+  Array input = flags.input ? read_input(*flags.input, hidden, formats.dtype)
+                            : random_input(problem.tokens.front(), hidden, formats.dtype);
+  return {checkpoint_parts(problem.device, std::move(weights), input), formats,
+          std::ssize(input.values) / hidden, std::move(input)};
 }
 
 LoadedBlock load_random(const Problem& problem) {
   const Model& model = problem.models.front();
-  return {random_operation(problem.device, model.spec(problem.tokens.front())),
+  return {{{model.block, random_operation(problem.device, model.spec(problem.tokens.front()))}},
           {problem.dtype, {model.weights.quantization}},
           problem.tokens.front()};
 }
 
-Measurement check_and_time(const Problem& problem, LoadedBlock& block, Progress& progress) {
-  Harness harness(block.operation);
+/// The first part's output replaces the input, and a shared expert's is added to it.
+void collect_output(const BlockPart& part, Array& array) {
+  std::vector<std::uint16_t> values(array.values.size());
+  part.operation.operands.output.download(values.data(), values.size() * kElementBytes);
+  for (std::size_t i = 0; i < values.size() && !part.token_weights.empty(); ++i) {
+    const float added =
+        part.token_weights[i / part.shape.hidden] * to_float(array.dtype, values[i]);
+    values[i] = from_float(array.dtype, to_float(array.dtype, array.values[i]) + added);
+  }
+  array.values = std::move(values);
+}
+
+Measurement check_and_time(const Problem& problem, const BlockPart& part, LoadedBlock& block) {
+  Harness harness(part.operation);
   if (block.tokens == 0) return harness.describe(problem.options);
-  progress.step(fmt::format("running on {}", device_name(problem.device)));
   Measurement result = measure({harness.record(problem.options)}, {.limit_s = 1}).front();
 
-  std::vector<std::uint16_t>& values = block.array.values;
-  if (!values.empty())
-    block.operation.operands.output.download(values.data(), values.size() * kElementBytes);
+  if (!block.array.values.empty()) collect_output(part, block.array);
   // The reference covers a sample of the rows, and an overflow may lie in any.
   const auto is_finite = [&](std::uint16_t bits) {
     return std::isfinite(to_float(block.array.dtype, bits));
   };
-  if (!std::ranges::all_of(values, is_finite))
+  if (!std::ranges::all_of(block.array.values, is_finite))
     result.error = std::numeric_limits<double>::quiet_NaN();
   return result;
 }
@@ -121,8 +127,9 @@ std::string describe_weights(const checkpoint::ReadFormats& formats) {
 }
 
 void print_summary(const Problem& problem, const RunFlags& flags, const LoadedBlock& block,
-                   const Measurement& result) {
+                   const std::vector<Measurement>& results) {
   const Model& model = problem.models.front();
+  const Measurement& result = results.front();
   std::vector<Row> rows{
       {"model", model.folder ? fmt::format("{}, layer {}", model.name, flags.layer)
                              : model.name + ", random weights"},
@@ -136,13 +143,19 @@ void print_summary(const Problem& problem, const RunFlags& flags, const LoadedBl
   if (result.route.plan) rows.push_back({"plan", result.choice});
   rows.push_back({"error", describe_error(result)});
   rows.push_back({"latency", fmt::format("{:.1f} us", result.latency_us)});
-  if (flags.output->path && result.passed()) rows.push_back({"output", *flags.output->path});
+  if (results.size() > 1) {
+    rows.push_back({"shared expert", describe(block.parts.back().shape)});
+    rows.push_back({"its error", describe_error(results.back())});
+    rows.push_back({"its latency", fmt::format("{:.1f} us", results.back().latency_us)});
+  }
+  if (flags.output->path && std::ranges::all_of(results, &Measurement::passed))
+    rows.push_back({"output", *flags.output->path});
   print_rows(rows);
 }
 
 void run_verb(const CLI::App& verb, const RunFlags& flags) {
-  const Problem problem = flags.problem.resolve();
-  const Model& model = problem.models.front();
+  Problem problem = flags.problem.resolve();
+  Model& model = problem.models.front();
   if (!model.folder) refuse_checkpoint_flags(verb, model);
 
   Progress progress(2);
@@ -150,22 +163,30 @@ void run_verb(const CLI::App& verb, const RunFlags& flags) {
       "{}, and computing the FP32 reference",
       model.folder ? fmt::format("reading layer {}", flags.layer) : "making random data"));
   LoadedBlock block = model.folder ? load_checkpoint(verb, problem, flags) : load_random(problem);
-  const Measurement result = check_and_time(problem, block, progress);
+  model.block = block.parts.front().shape;  // The layers of a model may differ.
+  if (block.tokens > 0) progress.step(fmt::format("running on {}", device_name(problem.device)));
+  std::vector<Measurement> results;
+  results.reserve(block.parts.size());
+  for (const BlockPart& part : block.parts) results.push_back(check_and_time(problem, part, block));
   progress.clear();
 
-  if (flags.output->file && result.passed())
-    checkpoint::write_npy(*flags.output->file, block.array);
-  print_summary(problem, flags, block, result);
+  const bool passed = std::ranges::all_of(results, &Measurement::passed);
+  if (flags.output->file && passed) checkpoint::write_npy(*flags.output->file, block.array);
+  print_summary(problem, flags, block, results);
   const std::vector<std::string> precisions = precision_names(block.formats);
-  const Json fields = {{"layer", model.folder ? Json(flags.layer) : Json()},
-                       {"precision", precisions.size() == 1 ? precisions.front() : "mixed"},
-                       {"precisions", precisions},
-                       {"dequantized", block.formats.dequantized},
-                       {"dtype", name(block.formats.dtype)},
-                       {"passed", result.passed()}};
-  flags.outputs.write_report(problem.device,
-                             cell_json(model, block.tokens, merged(fields, to_json(result))));
-  fail_unless_passed(result, block.formats.dtype);
+  Json fields = {{"layer", model.folder ? Json(flags.layer) : Json()},
+                 {"precision", precisions.size() == 1 ? precisions.front() : "mixed"},
+                 {"precisions", precisions},
+                 {"dequantized", block.formats.dequantized},
+                 {"dtype", name(block.formats.dtype)},
+                 {"passed", passed}};
+  if (results.size() > 1) {
+    fields["shared_expert"] =
+        merged({{"intermediate", block.parts.back().shape.intermediate}}, to_json(results.back()));
+  }
+  flags.outputs.write_report(
+      problem.device, cell_json(model, block.tokens, merged(fields, to_json(results.front()))));
+  for (const Measurement& result : results) fail_unless_passed(result, block.formats.dtype);
 }
 
 }  // namespace
