@@ -41,9 +41,6 @@ KEYS_OF_SIZE = {
 SIZES = {key: size for size, keys in KEYS_OF_SIZE.items() for key in keys.split()}
 # What a family's defaults lack, or what the sizes above would break.
 MORE = {
-    "cohere_compass_text": {
-        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
-    },
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2}},
     "dots1": {"n_shared_experts": 1},
     "gemma3n_text": {
@@ -132,7 +129,7 @@ def layers_of(model):
         name: module
         for name, module in model.named_modules()
         if re.fullmatch(r"[^0-9]*(2[a-z_.]+)?\b(layers?|h|blocks)", name)
-        and not re.search("vision|visual|audio|image", name)
+        and not re.search("vision|visual|audio|image|video|perceiver", name)
     }
     return next((lists[name] for name in lists if "decoder" in name), [*lists.values(), []][0])
 

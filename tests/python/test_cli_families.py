@@ -110,6 +110,14 @@ def test_a_norm_between_loose_projections_is_refused(cli, tmp_path):
     assert "inner_norm" in refusal(cli, "--model", tmp_path)
 
 
+def test_a_decoder_of_something_else_is_not_the_language_model(cli, tmp_path):
+    model = TinyLlama(tmp_path / "model")
+    for name, tensor in list(model.layers[0].items()):
+        model.layers[0][name.replace("model", "mask_decoder")] = tensor.clone()
+    model.save()
+    assert "more than one layer 0" in refusal(cli, "--model", model.folder)
+
+
 def test_a_lost_gate_does_not_make_a_block_ungated(cli, tmp_path):
     model = TinyLlama(tmp_path / "model")
     model.config["model_type"] = "new"

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <initializer_list>
 #include <set>
 #include <utility>
@@ -134,13 +133,19 @@ std::set<std::string> layer_prefixes(const TensorStore& store, std::int64_t laye
     const std::string last = list.substr(list.rfind('.') + 1);
     if ((last == "h" || mentions(last, {"layer", "block"})) &&
         last.find('_') == std::string::npos &&
-        !mentions(list, {"vision", "visual", "image", "audio", "speech", "talker", "code2wav",
-                         "token2wav", "depth", "mtp", "projector", "qformer", "perceiver"})) {
+        !mentions(list,
+                  {"vision", "visual", "image", "video", "audio", "speech", "talker", "code2wav",
+                   "token2wav", "depth", "mtp", "projector", "qformer", "perceiver"})) {
       prefixes.insert(list + number);
     }
   }
-  const auto decodes = [](const std::string& prefix) { return mentions(prefix, {"decoder"}); };
-  if (std::ranges::any_of(prefixes, decodes)) std::erase_if(prefixes, std::not_fn(decodes));
+  // A decoder stands for its own encoder too.
+  for (const std::string& prefix : std::set(prefixes)) {
+    const std::size_t start = prefix.find("decoder.");
+    if (start == std::string::npos) continue;
+    const std::string encoder = prefix.substr(0, start) + "encoder.";
+    std::erase_if(prefixes, [&](const std::string& other) { return other.starts_with(encoder); });
+  }
   return prefixes;
 }
 
@@ -152,7 +157,7 @@ void refuse_other_blocks(const TensorStore& store, const BlockNames& block) {
       continue;
     const std::string module = name.substr(block.layer.size(), end - block.layer.size());
     if (mentions(module, {"mlp", "moe", "expert", "router", "ffn", "feed_forward"}) &&
-        !mentions(module, {"norm", "ln_", "_ln", "hc"})) {
+        !mentions(module, {"norm", "ln_", "_ln", "hyper_connection"})) {
       throw FileError(store.listing(),
                       fmt::format("holds '{}' beside the block '{}*', and run cannot join the two",
                                   name, block.modules.front()));
