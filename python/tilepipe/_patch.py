@@ -11,6 +11,7 @@ from tilepipe._arguments import refuse_type, require_name
 from tilepipe._options import Options, checked
 from tilepipe._patch_dense import INLINE_PAIRS, Proof, patch_dense, prove_dense, unpatch_dense
 from tilepipe._patch_experts import patch_experts, prove_experts, unpatch_experts, uses_registry
+from tilepipe._patch_packed import borrow_weights, return_weights
 from tilepipe._patch_proof import layers_of, require_unchanged
 from tilepipe._patch_quantize import quantize_weights, require_quantizable, restore_weights
 from tilepipe._patch_report import PatchReport, Site, lines_by_reason
@@ -103,6 +104,7 @@ def _check_block(
     form = _form_of(proof)
     places: list[Place] = form.places(require_unchanged(module, form.premises))
     if not is_sharded:
+        borrow_weights([each.owner for each in places])
         form.try_out(module, options)
     if recipe is not None:
         require_quantizable(places, recipe)
@@ -153,7 +155,7 @@ def patch(
     if quantize is not None:
         require_name("patch", "quantize", quantize, RECIPES)
 
-    unpatch(model)
+    _unpatch_blocks(model)
     blocks: dict[nn.Module, Any] = {}
     sharded, report, taken = _under_fsdp(model), PatchReport([], {}), []
     with torch.no_grad():
@@ -171,9 +173,11 @@ def patch(
                 report.skipped[name] = str(error)
     failures = [each for each in report.skipped.items() if each[1] != _FILTERED]
     if strict and (failures or not taken):
+        return_weights(model)
         lines = lines_by_reason(failures) or ["  found no block to patch"]
         raise ValueError("\n".join(["tilepipe.patch: strict is True, but", *lines]))
 
+    return_weights(model, but_for={each.owner for *_, places in taken for each in places})
     for name, module, proof, places in taken:
         report.patched.append(name)
         report.calls[name] = 0
@@ -192,6 +196,11 @@ def unpatch(model: nn.Module) -> None:
         TypeError: If `model` is no torch.nn.Module.
     """
     _require_module("unpatch", model)
+    _unpatch_blocks(model)
+    return_weights(model)
+
+
+def _unpatch_blocks(model: nn.Module) -> None:
     for module in model.modules():
         unpatch_dense(module)
         unpatch_experts(module)

@@ -10,6 +10,7 @@ import tilepipe
 from tilepipe._operations import Activation
 from tilepipe._options import Options
 from tilepipe._patch_gating import match_activated, match_gating
+from tilepipe._patch_packed import sort_input
 from tilepipe._patch_proof import Premises, path_of, require_unchanged
 from tilepipe._patch_symbols import INPUT, REWRITE, Term, parts_of
 from tilepipe._patch_trace import input_names, trace
@@ -124,6 +125,8 @@ def _run_block(block: _Block, layers: list[Any], x: Tensor, options: Options | N
     up, up_bias = _read(layers, block.up, x)
     down, down_bias = _read(layers, block.down, x)
     gate = gate_bias = None
+    gating = layers[(block.gate or block.up).layer]
+    x = sort_input(x, layers[block.up.layer], gating, layers[block.down.layer])
     if (half := block.up.half) is not None:
         halves = up.chunk(2)
         gate, up = halves[1 - half], halves[half]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.modules import module as module_globals
 
-from tilepipe._patch_wrappers import has_own, home_of, require_plain_forward
+from tilepipe._patch_wrappers import LOAN_HOOKS, has_own, home_of, require_plain_forward
 
 Settings = tuple[tuple[str, Any], ...]
 
@@ -101,7 +101,7 @@ def require_unchanged(module: nn.Module, premises: Premises) -> list[Any]:
             raise ValueError(f"{name}'s class has had its forward replaced; {AGAIN}")
         if has_own(layer, "forward"):
             require_plain_forward(layer, name)
-        if layer._forward_hooks or layer._forward_pre_hooks:
+        if layer._forward_hooks or len(layer._forward_pre_hooks) > (LOAN_HOOKS in layer.__dict__):
             raise ValueError(f"{name} has a forward hook; remove it, or hook the whole block")
         if layer._backward_hooks or layer._backward_pre_hooks:
             raise ValueError(f"{name} has a backward hook; remove it, or hook the whole block")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from tilepipe._packings import as_integers
 from tilepipe._patch_weights import BLOCK_ROWS, OWN_FP8, Place
 from tilepipe._quantize import quantize
 from tilepipe._quantized_tensor import QuantizedTensor
@@ -19,11 +20,8 @@ from tilepipe._recipes import Recipe, values_per_byte
 _HOOKS = "_tilepipe_fp8_hooks"
 
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
 def _as_integers(weight: QuantizedTensor) -> list[Tensor]:
-    return [each.view(_INTEGERS[each.element_size()]) for each in weight._tensors()]
+    return [as_integers(each) for each in weight._tensors()]
 
 
 class _OwnWeight(NamedTuple):

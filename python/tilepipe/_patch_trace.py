@@ -203,6 +203,9 @@ class _Recorder:
             raise Refusal("a __call__ of its own")
         if nn.utils.parametrize.is_parametrized(layer):
             raise Refusal("a parametrised weight", "call remove_parametrizations on it")
+        if kind.__module__.startswith("gptqmodel.nn_") and path_of(kind) not in LINEAR_LAYERS:
+            remedy = 'keep that, or load with the backend "torch" (GPTQ) or "torch_awq"'
+            raise Refusal("a fused kernel of gptqmodel", remedy)
         # Others are known by their code, and these by their names.
         is_linear = path_of(kind) in LINEAR_LAYERS
         is_norm, is_idle = kind is nn.LayerNorm, kind is nn.Dropout or kind is nn.Identity

@@ -5,6 +5,9 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from tilepipe._packings import GPTQMODEL_LAYERS, packing_of
+from tilepipe._patch_packed import LOAN, read_borrowed, read_borrowed_bias
+from tilepipe._patch_proof import AGAIN
 from tilepipe._patch_wrappers import OFFLOADED
 from tilepipe._quantized_tensor import QuantizedTensor
 from tilepipe._recipes import Recipe
@@ -19,6 +22,7 @@ LINEAR_LAYERS: dict[str, Storage] = {
     "transformers.integrations.compressed_tensors.CompressedTensorsFP8Linear": "fp8_row",
     "transformers.integrations.finegrained_fp8.FP8Linear": "fp8",
     "transformers.pytorch_utils.Conv1D": "transposed",
+    **dict.fromkeys(GPTQMODEL_LAYERS, "plain"),
 }
 OWN_FP8 = "_tilepipe_fp8"
 BLOCK_ROWS = 128
@@ -75,12 +79,14 @@ def read_tensor(module: nn.Module, name: str, x: Tensor, dtype: torch.dtype | No
 
 
 def _refuse_missing(module: nn.Module, name: str) -> NoReturn:
-    if f"{name}_packed" in module._parameters:
-        raise ValueError(f"its {name} is packed in fewer than 8 bits; {_USE_FP8}")
+    if packing_of(module) is not None:
+        raise ValueError(f"its packed {name} is back with its own library; {AGAIN}")
     raise ValueError(f"its {name} is parametrised, pruned or flattened; make it a plain parameter")
 
 
 def read_bias(layer: nn.Module, x: Tensor) -> Tensor | None:
+    if LOAN in layer.__dict__:
+        return read_borrowed_bias(layer, x)
     if layer._parameters.get("bias", x) is None:
         return None
     return read_tensor(layer, "bias", x, x.dtype)
@@ -95,8 +101,11 @@ def read_weight(
     module: nn.Module, name: str, storage: Storage, x: Tensor, is_merged: bool = False
 ) -> Any:
     """As [..., out, in]."""
-    if module._parameters.get(name) is None and has_own_fp8(module, name):
-        return module.__dict__[OWN_FP8][name].read(module, x)
+    if module._parameters.get(name) is None:
+        if has_own_fp8(module, name):
+            return module.__dict__[OWN_FP8][name].read(module, x)
+        if LOAN in module.__dict__:
+            return read_borrowed(module)
     weight = read_tensor(module, name, x, None)
     dtype = weight.dtype
     if dtype is x.dtype and storage != "fp8_row":
@@ -159,12 +168,14 @@ def _with_scales(data: Tensor, scales: Tensor, block: Any, is_merged: bool) -> Q
 def make_trial_input(places: list[Place]) -> Tensor:
     """An input for the block with these weights. A GPU's routes need a token to refuse."""
     owner, name, storage, _ = places[0]
-    if (weight := owner._parameters.get(name)) is None:
+    weight: Any = read_borrowed(owner) if LOAN in vars(owner) else owner._parameters.get(name)
+    if weight is None:
         _refuse_missing(owner, name)
-    dtype = weight.dtype
-    if weight.element_size() == 1:
+    like = weight.scales if isinstance(weight, QuantizedTensor) else weight
+    dtype = like.dtype
+    if like.element_size() == 1:
         others = (each for place in places for each in place.owner.parameters(recurse=False))
         is_half = any(each.dtype is torch.float16 for each in others)
         dtype = torch.float16 if is_half else torch.bfloat16
-    shape = (int(weight.is_cuda), weight.shape[-2 if storage == "transposed" else -1])
+    shape = (int(like.is_cuda), weight.shape[-2 if storage == "transposed" else -1])
     return torch.zeros(shape, dtype=dtype, device=weight.device)

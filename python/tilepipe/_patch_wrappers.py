@@ -11,6 +11,8 @@ _ACCELERATE = "accelerate.hooks"
 _COMPRESSED_TENSORS = "compressed_tensors.quantization.lifecycle.forward"
 _DISPATCHED = "compressed_tensors.offload.module"
 OFFLOADED = "offloaded; give the layer a GPU in device_map"
+# What a layer holds from when `patch` borrows its packed weight until the layer runs by itself.
+LOAN_HOOKS, LOANED_SCHEME = "_tilepipe_loan_hooks", "_tilepipe_loaned_scheme"
 
 
 def home_of(function: object) -> str:
@@ -42,18 +44,24 @@ def _function_behind(method: Any, module: Any) -> object:
     return function if method.__self__ is module else None
 
 
+def scheme_of(layer: Any) -> Any:
+    """How compressed-tensors has quantised it."""
+    own = layer.__dict__
+    return own[LOANED_SCHEME] if LOANED_SCHEME in own else layer.quantization_scheme
+
+
 def _require_rounding_only(layer: Any, name: str) -> None:
-    """compressed-tensors' forward may round the input to FP8, which a patched call does its way."""
-    scheme = layer.quantization_scheme
+    """compressed-tensors' forward may round the input to FP8 or FP4. A patched call has its way."""
+    scheme = scheme_of(layer)
     if layer.quantization_status.value not in ("compressed", "decompressed"):
         raise ValueError(f"{name} simulates quantised weights; compress the model first")
     if scheme.output_activations is not None:
         raise ValueError(f"{name} quantises its output; use a checkpoint that does not")
     if (inputs := scheme.input_activations) is None:
         return
-    if inputs.type != "float" or inputs.num_bits != 8 or not inputs.symmetric:
+    if inputs.type != "float" or inputs.num_bits not in (4, 8) or not inputs.symmetric:
         raise ValueError(
-            f"{name} rounds its input to {inputs.num_bits}-bit {inputs.type}; use an FP8 or "
+            f"{name} rounds its input to {inputs.num_bits}-bit {inputs.type}; use an FP8, FP4 or "
             "weight-only checkpoint"
         )
     if layer.training:

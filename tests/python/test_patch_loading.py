@@ -13,6 +13,7 @@ from accelerate import hooks
 from torch.distributed.device_mesh import init_device_mesh
 
 import tilepipe
+from library_checkpoints import save_compressed
 from tiny_models import (
     LAYERS,
     difference,
@@ -165,31 +166,6 @@ def test_a_lora_while_it_is_merged():
     assert difference(plain(text).logits, adapted) < 3e-2
 
 
-def save_compressed(folder, schemes):
-    """A checkpoint that compressed-tensors wrote. `schemes` go from a pattern to a preset."""
-    library = pytest.importorskip("compressed_tensors")
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams
-
-    model = make_model("llama", hidden_size=256, intermediate_size=256, head_dim=128)
-    groups = {preset: [f"re:.*{pattern}"] for pattern, preset in schemes.items()}
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups))
-    for layer in model.modules():
-        if (scheme := getattr(layer, "quantization_scheme", None)) is None:
-            continue
-        layer.weight.mul_(torch.linspace(0.2, 0.8, 256)[:, None])  # So that the scales differ.
-        rows, columns = torch.atleast_2d(layer.weight_scale).shape
-        peaks = layer.weight.view(rows, 256 // rows, columns, -1).abs().amax((1, 3))
-        scales, _ = calculate_qparams(-peaks, peaks, scheme.weights)
-        layer.weight_scale.copy_(scales.view_as(layer.weight_scale))
-        if hasattr(layer, "input_scale"):
-            layer.input_scale.fill_(0.125)
-    compressor = library.ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-
-
 def dequantized_blocks(folder):
     model = load(folder)
     model(random_text(model))  # The first call decompresses it.
@@ -236,7 +212,9 @@ def test_compressed_tensors_kept_in_fp8(tiled_device, tmp_path):
     assert difference(block(x).cpu(), dequantized_blocks(tmp_path)[0](x.cpu())) < 7e-2
 
 
-@pytest.mark.parametrize(("preset", "reason"), [("W4A16", "packed"), ("W8A8", "8-bit int")])
+@pytest.mark.parametrize(
+    ("preset", "reason"), [("W8A16", "packed in 8 bits"), ("W8A8", "8-bit int")]
+)
 def test_a_mixed_checkpoint_is_judged_block_by_block(tmp_path, preset, reason):
     save_compressed(tmp_path, {"0.mlp.*proj": preset, "1.mlp.*proj": "FP8_DYNAMIC"})
     model = load(tmp_path)
