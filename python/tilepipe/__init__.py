@@ -15,6 +15,7 @@ from tilepipe._layer import layer
 from tilepipe._operations import chain, check, mlp
 from tilepipe._options import Options
 from tilepipe._parallel import ParallelChain, ParallelMlp, StrategyChoice
+from tilepipe._parallel_moe import ParallelMoe
 from tilepipe._parts import Linear, Mlp, Moe, Norm, Router
 from tilepipe._patch import patch, unpatch
 from tilepipe._patch_report import PatchReport
@@ -32,6 +33,7 @@ __all__ = [
     "Options",
     "ParallelChain",
     "ParallelMlp",
+    "ParallelMoe",
     "Partition",
     "PatchReport",
     "QuantizedTensor",

@@ -62,6 +62,13 @@ def torch_device(gpu: int) -> torch.device:
     return torch.device("cpu") if gpu == CPU else torch.device("cuda", gpu)
 
 
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def release_cached_memory() -> None:
     """Building and tuning take memory from the driver, as do their kernels and graphs."""
     has_cache = torch.cuda.is_initialized()  # type: ignore[no-untyped-call, unused-ignore]

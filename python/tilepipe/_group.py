@@ -1,4 +1,4 @@
-"""What building a block needs of a torch.distributed group. Calls do not use the group."""
+"""The checks of a torch.distributed group, and what building a block needs of one."""
 
 import contextlib
 from typing import Any
@@ -12,15 +12,29 @@ from tilepipe._devices import CPU, torch_device
 from tilepipe._torch_private import timeout_of
 
 
+def require_group(operation: str, group: object) -> None:
+    if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"tilepipe.{operation}: group is {group!r}, but must be a torch.distributed "
+            "group that this process belongs to"
+        )
+
+
+def require_backend(operation: str, group: "dist.ProcessGroup", device: torch.device) -> None:
+    """For calls whose tensors travel through the group itself."""
+    backends = dist.get_backend_config(group)
+    if device.type != "meta" and f"{device.type}:" not in backends:
+        raise ValueError(
+            f"tilepipe.{operation}: the tensors are on {device}, but the group's backends are "
+            f"{backends}"
+        )
+
+
 class Membership:
     """This process as one rank of `group`, with one device."""
 
     def __init__(self, operation: str, group: "dist.ProcessGroup", gpu: int) -> None:
-        if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
-            raise TypeError(
-                f"tilepipe.{operation}: group is {group!r}, but must be a torch.distributed "
-                "group that this process belongs to"
-            )
+        require_group(operation, group)
         self._group = group
         self._gpu = gpu
         self.rank = dist.get_rank(group)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
+import torch.distributed as dist
 from torch import Tensor
 
 from tilepipe import _fakes
@@ -11,6 +12,7 @@ from tilepipe._arguments import refuse_type, require_name
 from tilepipe._library import Operation
 from tilepipe._operations import Activation
 from tilepipe._options import Options
+from tilepipe._parallel_layer import layer_in_group
 from tilepipe._parts import Linear, Mlp, Moe, Norm, Router, Scoring
 from tilepipe._quantized_tensor import Weight
 from tilepipe._schema import Values
@@ -221,6 +223,7 @@ def layer(
     next_norm: Norm | None = None,
     next_proj: Linear | Sequence[Linear] | None = None,
     options: Options | None = None,
+    group: "dist.ProcessGroup | None" = None,
 ) -> tuple[Tensor, Any]:
     """Returns the new residual r and the next layer's input y, as new tensors:
 
@@ -240,10 +243,18 @@ def layer(
         out_norm, block_norm: For models that normalise a branch's output, such as Gemma.
         next_proj: With up to four in a tuple, such as Q, K and V, y is a tuple too.
         options: How the call runs.
+        group: A torch.distributed group, over which out_proj's and the block's results are summed.
+            Each rank passes its Megatron-style shards and its columns of x. The residual, the
+            norms, the router and the biases of out_proj and down are whole. All ranks get the same
+            r, and their own columns of y.
 
     Raises:
         TypeError, ValueError: For bad arguments, before anything is launched.
     """
+    if group is not None:
+        parts = {"out_proj": out_proj, "out_norm": out_norm, "norm": norm, "block": block}
+        parts |= {"block_norm": block_norm, "next_norm": next_norm}
+        return layer_in_group(layer, group, x, residual, parts | {"next_proj": next_proj}, options)
     fields = _fields_of(
         x,
         residual,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilepipe import _autocast, _core, _fakes, _recompute
 from tilepipe._arguments import tensor_list
+from tilepipe._handshake import confirm_all
 from tilepipe._library import Operation
 from tilepipe._options import Options
 from tilepipe._quantized_tensor import Weight
@@ -115,5 +116,7 @@ def check() -> None:
     Raises:
         TimeoutError: Once, if a call missed its deadline. Another thread's miss is still raised
             in that thread too.
+        ValueError: Once, if ranks disagreed about a call of `layer` that has not raised it.
     """
+    confirm_all()
     _core.check()

@@ -144,3 +144,14 @@ def timeout_of(group: Any, device: torch.device) -> timedelta:
     """Of a process group. Not every backend has one."""
     options = getattr(group._get_backend(device), "options", None)
     return getattr(options, "_timeout", timedelta(minutes=10))
+
+
+def store_of(group: Any) -> Any:
+    """The key-value store in which a process group's ranks met."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def group_named(name: str) -> Any:
+    """An operator cannot take a process group, only its `group_name`."""
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d._resolve_process_group(name)

@@ -7,14 +7,8 @@ import pytest
 
 from backends import require_hopper
 from group_cases import cases_for
-from processes import run_with_descendants
+from processes import LOOPBACK_ONLY, run_with_descendants
 
-LOOPBACK_ONLY = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-}
 EXAMPLE = Path(__file__).parents[2] / "examples" / "parallel_mlp.py"
 
 
