@@ -302,20 +302,13 @@ def test_a_format_that_only_modelopts_own_file_declares(cli, tmp_path, algorithm
     assert "hf_quant_config.json" in refusal(cli, "--model", file.parent)
 
 
-BYTES, WORDS, E4M3 = torch.uint8, torch.int32, torch.float8_e4m3fn
-
-
 @pytest.mark.parametrize(
     ("settings", "dtypes", "name"),
     [
-        (modelopt("MIXED_PRECISION"), {"weight": BYTES, "weight_scale": E4M3}, "NVFP4"),
-        (compressed_tensors(num_bits=4), {"weight_packed": BYTES, "weight_scale": E4M3}, "NVFP4"),
-        (compressed_tensors(type="int", num_bits=4), {"weight_packed": WORDS}, "packed INT4"),
-        ({"quant_method": "mxfp4"}, {"weight_blocks": BYTES, "weight_scales": BYTES}, "MXFP4"),
-        (BLOCK, {"weight": torch.int8, "scale": BYTES}, "MXFP4"),
-        ({"quant_method": "AWQ"}, {"qweight": WORDS, "qzeros": WORDS}, "AWQ or GPTQ"),
+        (modelopt("MIXED_PRECISION"), {"weight": torch.uint8, "weight_scale": torch.float}, "U8"),
+        ({"quant_method": "AWQ", "version": "GEMV"}, {"qweight": torch.int32}, "a qweight"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=["modelopt", "awq"],
 )
 def test_each_layer_is_judged_by_its_own_tensors(cli, tmp_path, settings, dtypes, name):
     saved = Fp8Checkpoint(tmp_path, "fp8_row")
@@ -338,7 +331,7 @@ def test_each_layer_is_judged_by_its_own_tensors(cli, tmp_path, settings, dtypes
         ("_scale", torch.full((3, 2), math.nan), "holds nan"),
         ("_scale", torch.full((3, 2), 3e38), "times its scale"),
         ("", torch.full((INTERMEDIATE, HIDDEN), math.nan).to(torch.float8_e4m3fn), "holds nan"),
-        ("_scale_inv", torch.ones(3, 2), "may have one scale"),
+        ("_scale_inv", torch.ones(3, 2), "only its format's own scales"),
         ("_zero_point", torch.ones(3, 2), "weight_zero_point"),
         ("", torch.zeros(INTERMEDIATE, HIDDEN).to(torch.float8_e4m3fnuz), "is F8_E4M3FNUZ"),
     ],

@@ -2,15 +2,18 @@ tilepipe_add_tool(
   checkpoint
   block_names.cpp
   families.cpp
+  fp4_weight.cpp
   fp8_weight.cpp
   host_weight.cpp
   hub_cache.cpp
   input_file.cpp
+  int4_weight.cpp
   json_file.cpp
   layer_weights.cpp
   model_config.cpp
   npy.cpp
   output_file.cpp
+  packed_tensors.cpp
   quantization_config.cpp
   router.cpp
   safetensors.cpp

@@ -140,7 +140,7 @@ HostWeight Fp8Weight::read(TensorStore& store, DType dtype) const {
   }
 
   SafetensorsFile& file = store.file_of(name_);
-  const ConstScales scales = weight.scales_at(weight.scales.data());
+  const ConstScales scales = weight.scales_at(weight.scales.data(), nullptr);
   weight.bytes.reserve(weight.count * weight.rows * weight.columns);
   // One row at a time, so that the bytes are never in memory twice.
   for (std::int64_t index = 0; index < weight.count * weight.rows; ++index) {

@@ -1,8 +1,10 @@
 #include "checkpoint/host_weight.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
+#include "core/four_bit.hpp"
 #include "core/quantized_weight.hpp"
 #include "core/scales.hpp"
 
@@ -25,6 +27,26 @@ std::optional<Quantization> with_row_scales(const HostWeight& weight) {
   return weight.kind;
 }
 
+/// Its format in other sizes, with nothing in it yet.
+HostWeight like(const HostWeight& weight, std::int64_t count, std::int64_t rows,
+                std::int64_t columns) {
+  return {.name = weight.name,
+          .count = count,
+          .rows = rows,
+          .columns = columns,
+          .kind = weight.kind,
+          .scale_type = weight.scale_type,
+          .column_order = weight.column_order};
+}
+
+/// Gives a function the pointer to each array's member.
+void for_each_array(const auto& function) {
+  function(&HostWeight::values);
+  function(&HostWeight::bytes);
+  function(&HostWeight::scales);
+  function(&HostWeight::secondary);
+}
+
 /// A rectangle of a dense matrix, which may reach past its edges.
 struct Cutout {
   std::int64_t first_row;
@@ -45,29 +67,25 @@ std::vector<Value> cut_out(const std::vector<Value>& source, std::int64_t column
 }
 
 HostWeight cut_out(const HostWeight& weight, Cutout part) {
-  HostWeight result{weight.name, 1, part.rows, part.columns, weight.kind};
+  HostWeight result = like(weight, 1, part.rows, part.columns);
   if (!weight.kind) {
     result.values = cut_out(weight.values, weight.columns, part);
     return result;
   }
   const Recipe recipe = weight.kind->recipe;
-  const std::int64_t size = bytes_per_scale(recipe);
+  const FormatTraits format = traits(recipe);
+  const std::int64_t size = format.scale_bytes(weight.scale_type);
+  const std::int64_t groups = scale_grid(recipe, weight.rows, weight.columns).columns;
   const ScaleGrid grid = scale_grid(recipe, part.rows, part.columns);
-  result.bytes = cut_out(weight.bytes, weight.columns, part);
-  result.scales =
-      cut_out(weight.scales, scale_grid(recipe, weight.rows, weight.columns).columns * size,
-              {part.first_row >> fp8::shifts_of(recipe).row_shift, grid.rows, grid.columns * size});
-  return result;
-}
-
-/// An element of the matrix is `size` values.
-template <typename Value>
-std::vector<Value> transposed(const std::vector<Value>& source, ScaleGrid sizes, int size = 1) {
-  std::vector<Value> result(source.size());
-  for (std::int64_t index = 0; index < std::ssize(source) / size; ++index) {
-    const std::int64_t target = index % sizes.columns * sizes.rows + index / sizes.columns;
-    std::copy_n(source.begin() + index * size, size, result.begin() + target * size);
-  }
+  result.bytes = cut_out(weight.bytes, weight.view_at(nullptr).columns,
+                         {part.first_row, part.rows, result.view_at(nullptr).columns});
+  result.scales = cut_out(weight.scales, groups * size,
+                          {part.first_row >> format.row_shift(), grid.rows, grid.columns * size});
+  if (weight.secondary.empty()) return result;
+  const std::int64_t row_bytes = std::ssize(weight.secondary) / weight.rows;
+  result.secondary =
+      cut_out(weight.secondary, row_bytes,
+              {part.first_row, part.rows, format.has_global_scale ? row_bytes : grid.columns});
   return result;
 }
 
@@ -82,9 +100,22 @@ void spread_over_rows(HostWeight& weight) {
 
 }  // namespace
 
-Scales HostWeight::scales_at(void* data) const {
-  const ScaleGrid grid = scale_grid(kind->recipe, rows, columns);
-  return {kind->recipe, kind->format, data, grid.columns, 1, grid.rows * grid.columns};
+Matrices HostWeight::view_at(void* data) const {
+  return {data, count, rows, columns / format_of(*this).values_per_byte()};
+}
+
+Scales HostWeight::scales_at(void* data, void* secondary_data) const {
+  Scales result{
+      .recipe = kind->recipe, .format = kind->format, .data = data, .scale_type = scale_type};
+  if (!secondary.empty()) result.secondary.data = secondary_data;
+  if (format_of(*this).has_global_scale) result.secondary.row_stride = 1;
+  return with_strides(result, view_at(nullptr));
+}
+
+void set_global_scales(HostWeight& weight, std::span<const float> scales) {
+  weight.secondary.resize(weight.count * weight.rows * sizeof(float));
+  for (std::int64_t row = 0; row < weight.count * weight.rows; ++row)
+    std::memcpy(&weight.secondary[row * sizeof(float)], &scales[row / weight.rows], sizeof(float));
 }
 
 bool can_transpose(const HostWeight& weight) {
@@ -96,9 +127,14 @@ bool can_halve(const HostWeight& weight) {
          weight.rows / 2 % format_of(weight).block_rows == 0;
 }
 
+bool can_reorder_rows(const HostWeight& weight) {
+  return format_of(weight).block_rows == 1;
+}
+
 bool can_stack(std::span<const HostWeight> weights) {
   return std::ranges::all_of(weights, [&](const HostWeight& weight) {
-    return with_row_scales(weight) == with_row_scales(weights.front());
+    return with_row_scales(weight) == with_row_scales(weights.front()) &&
+           weight.scale_type == weights.front().scale_type && weight.column_order.empty();
   });
 }
 
@@ -124,16 +160,26 @@ HostWeight padded(const HostWeight& weight, std::int64_t rows, std::int64_t colu
   return cut_out(weight, {0, rows, columns});
 }
 
+void reorder_rows(HostWeight& weight, std::span<const std::int32_t> order) {
+  for_each_array([&](auto member) {
+    const auto source = weight.*member;
+    const std::int64_t size = std::ssize(source) / std::ssize(order);
+    auto target = (weight.*member).begin();
+    for (const std::int32_t row : order)
+      target = std::copy_n(source.begin() + row * size, size, target);
+  });
+}
+
 std::vector<HostWeight> unstacked(const HostWeight& stack) {
   std::vector<HostWeight> matrices;
   matrices.reserve(stack.count);
   for (std::int64_t index = 0; index < stack.count; ++index) {
-    const auto share = [&](const auto& all) {
+    HostWeight& matrix = matrices.emplace_back(like(stack, 1, stack.rows, stack.columns));
+    for_each_array([&](auto member) {
+      const auto& all = stack.*member;
       const std::int64_t size = std::ssize(all) / stack.count;
-      return std::vector(all.begin() + index * size, all.begin() + (index + 1) * size);
-    };
-    matrices.push_back({stack.name, 1, stack.rows, stack.columns, stack.kind, share(stack.values),
-                        share(stack.bytes), share(stack.scales)});
+      (matrix.*member).assign(all.begin() + index * size, all.begin() + (index + 1) * size);
+    });
   }
   return matrices;
 }
@@ -146,19 +192,22 @@ HostWeight stacked(std::span<HostWeight> weights, int group) {
     }
   }
   const HostWeight& first = weights.front();
-  HostWeight all{first.name, std::ssize(weights) / group, group * first.rows, first.columns,
-                 first.kind};
-  const auto gather = [&](auto member) {
+  if (!std::ranges::all_of(weights, [](auto& each) { return each.secondary.empty(); })) {
+    for (HostWeight& weight : weights) {
+      if (!weight.secondary.empty()) continue;
+      weight.secondary.assign(weight.scales.size() / fp8::bytes_of(weight.scale_type),
+                              four_bit::kMiddleCode);
+    }
+  }
+  HostWeight all = like(first, std::ssize(weights) / group, group * first.rows, first.columns);
+  for_each_array([&](auto member) {
     auto& target = all.*member;
     target.reserve(weights.size() * (first.*member).size());
     for (HostWeight& weight : weights) {
       const auto taken = std::move(weight.*member);
       target.insert(target.end(), taken.begin(), taken.end());
     }
-  };
-  gather(&HostWeight::values);
-  gather(&HostWeight::bytes);
-  gather(&HostWeight::scales);
+  });
   return all;
 }
 

@@ -54,7 +54,7 @@ struct StoredExperts {
 struct StoredLayer {
   Settings& settings;
   TensorStore& store;
-  TensorReader reader{store};
+  TensorReader reader;
 };
 
 void want_dense(StoredLayer& layer, const Projections& names, BlockWeights& block) {
@@ -173,6 +173,23 @@ void turn(HostWeight& weight, WeightConverter& converter) {
   weight = transposed(weight);
 }
 
+/// Gate and up take one input, so they need one order. Their rows take on the order of down.
+void join_orders(const std::vector<Projection*>& inner, HostWeight& down,
+                 WeightConverter& converter) {
+  const bool is_shared = inner.front()->weight.column_order == inner.back()->weight.column_order;
+  for (Projection* each : inner) {
+    if (!is_shared && !each->weight.column_order.empty()) converter.fall_back(each->weight);
+    if (!down.column_order.empty() && (each->transposed || !can_reorder_rows(each->weight)))
+      converter.fall_back(down);
+  }
+  const std::vector<std::int32_t> order = std::exchange(down.column_order, {});
+  if (order.empty()) return;
+  for (Projection* each : inner) {
+    reorder_rows(each->weight, order);
+    reorder_rows(each->bias, order);
+  }
+}
+
 void convert_dense(BlockWeights& block, const Spelling& spelling, const ReadRequest& request,
                    WeightConverter& converter) {
   for (Projection* projection : {&block.gate, &block.up, &block.down}) {
@@ -185,11 +202,13 @@ void convert_dense(BlockWeights& block, const Spelling& spelling, const ReadRequ
     projection->transposed = false;
   }
   if (spelling.is_merged) split_merged(block, converter);
-  for (Projection* projection : {&block.gate, &block.up, &block.down}) {
-    if (projection == &block.gate && !block.shape.gated) continue;
-    converter.convert(projection->weight);
-    converter.keep(projection->weight);
-  }
+  std::vector<Projection*> inner{&block.up};
+  if (block.shape.gated) inner.insert(inner.begin(), &block.gate);
+  for (Projection* projection : inner) converter.convert(projection->weight);
+  converter.convert(block.down.weight);
+  join_orders(inner, block.down.weight, converter);
+  for (Projection* projection : inner) converter.keep(projection->weight);
+  converter.keep(block.down.weight);
 }
 
 /// Up's blocks of scales must start on a block of the stack. Zeros in between change no result.
@@ -250,7 +269,7 @@ LayerWeights read_layer_weights(const std::filesystem::path& folder, std::int64_
                                 const ReadRequest& request) {
   Settings settings(folder, layer);
   require_layer(settings);
-  refuse_hidden_quantization(folder);
+  const WordFormat words = read_quantization_config(folder);
   TensorStore store(folder);
   const std::optional<BlockShape> routed = expert_block(settings);
   BlockNames names = find_block(store, layer,
@@ -258,7 +277,7 @@ LayerWeights read_layer_weights(const std::filesystem::path& folder, std::int64_
                                  .gated = (routed ? *routed : dense_block(settings)).gated,
                                  .gate_bias_chooses = settings.flag({"gate_bias_chooses"}, false)});
 
-  StoredLayer opened{settings, store};
+  StoredLayer opened{settings, store, {store, words}};
   LayerWeights weights;
   StoredExperts stored;
   if (names.experts) {

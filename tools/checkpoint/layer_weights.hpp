@@ -17,7 +17,7 @@ struct Projection {
   bool transposed = false;
 };
 
-/// A dense block in host memory.
+/// A dense block in host memory. Its input must be put in the column order of up, if that has one.
 struct BlockWeights {
   BlockShape shape;
   GateClamp clamp = {};

@@ -12,6 +12,7 @@
 
 #include "checkpoint/file_error.hpp"
 #include "checkpoint/json_file.hpp"
+#include "checkpoint/words.hpp"
 
 namespace tilepipe::checkpoint {
 namespace {
@@ -64,20 +65,53 @@ void check_compressed_tensors(const std::filesystem::path& path, const json& set
   }
 }
 
+/// Empty unless it is text.
+std::string lower_case(const json& value) {
+  std::string text = value.is_string() ? value.get<std::string>() : "";
+  std::ranges::transform(text, text.begin(), [](unsigned char each) { return std::tolower(each); });
+  return text;
+}
+
+WordFormat word_format(const json& settings, const json& method) {
+  using enum WordFormat::Layout;
+  const std::string name = lower_case(method);
+  const auto unknown = [&](std::string_view key, const json& value) {
+    return WordFormat{kUnknown, fmt::format("a qweight with the {} {}", key, quote(value))};
+  };
+  if (name != "awq" && name != "gptq") return unknown("quant_method", method);
+  for (const char* key : {"rotation", "adapter", "is_marlin_format"}) {
+    const json* value = find_member(settings, key);
+    if (value != nullptr && *value != false && !value->empty()) return unknown(key, *value);
+  }
+  bool is_second = false;
+  for (const char* key : {"version", "format", "checkpoint_format"}) {
+    const json* value = find_member(settings, key);
+    if (value == nullptr) continue;
+    const std::string packing = lower_case(*value);
+    is_second = name == "gptq" && packing == "gptq_v2";
+    if (!is_second && packing != (name == "awq" ? "gemm" : "gptq")) return unknown(key, *value);
+  }
+  if (name == "awq") return {kAwq};
+  if (is_second) return {kGptq};
+  const json* meta = find_member(settings, "meta");
+  const json* writer = meta == nullptr ? nullptr : find_member(*meta, "quantizer");
+  return {writer != nullptr && mentions(writer->dump(), {"gptqmodel"}) ? kGptqWordLessOnes
+                                                                       : kGptqLessOne};
+}
+
 void check_method(const std::filesystem::path& path, const json& method) {
-  std::string name = method.is_string() ? method.get<std::string>() : "";
-  std::ranges::transform(name, name.begin(), [](unsigned char each) { return std::tolower(each); });
-  if (std::ranges::count(kMethods, name) > 0) return;
+  if (std::ranges::count(kMethods, lower_case(method)) > 0) return;
   refuse_quantization(path, "quant_method " + quote(method),
                       fmt::format("it must be one of {}", fmt::join(kMethods, ", ")));
 }
 
-void check_quantization(const std::filesystem::path& path, const json& config) {
+void check_quantization(const std::filesystem::path& path, const json& config, WordFormat& words) {
   for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
     const json* settings = find_member(config, key);
     if (settings == nullptr || settings->empty()) continue;
     if (const json* method = find_member(*settings, "quant_method")) {
       check_method(path, *method);
+      words = word_format(*settings, *method);
     } else if (!settings->is_object() || !settings->contains("quant_algo")) {
       refuse_quantization(path, key, "it names neither a quant_method nor a quant_algo");
     }
@@ -88,15 +122,18 @@ void check_quantization(const std::filesystem::path& path, const json& config) {
 
 }  // namespace
 
-void refuse_hidden_quantization(const std::filesystem::path& folder) {
+WordFormat read_quantization_config(const std::filesystem::path& folder) {
+  WordFormat words;
   // Only the second file may tell of ModelOpt.
   for (const char* name : {"config.json", "hf_quant_config.json"}) {
     const std::filesystem::path path = folder / name;
     if (!exists(path)) continue;
     const json config = read_json_object(path);
-    check_quantization(path, config);
-    if (const json* inner = find_member(config, "text_config")) check_quantization(path, *inner);
+    check_quantization(path, config, words);
+    if (const json* inner = find_member(config, "text_config"))
+      check_quantization(path, *inner, words);
   }
+  return words;
 }
 
 }  // namespace tilepipe::checkpoint

@@ -13,16 +13,17 @@
 namespace tilepipe::checkpoint {
 
 Sizes TensorReader::shape_of(const std::string& name) {
-  const std::optional<StoredWeight> stored = find_weight(store_, name);
+  const std::optional<StoredWeight> stored = find_weight(store_, name, words_);
   return stored ? stored->shape : Sizes{};
 }
 
 void TensorReader::want(const std::string& name, const Sizes& shape, HostWeight& target) {
-  wanted_.push_back({name, shape, find_weight(store_, name), &target});
+  wanted_.push_back({name, shape, find_weight(store_, name, words_), &target});
 }
 
 void TensorReader::want(const std::string& name, const Sizes& shape, std::vector<float>& target) {
-  if (!name.empty()) wanted_.push_back({name, shape, find_weight(store_, name), nullptr, &target});
+  if (!name.empty())
+    wanted_.push_back({name, shape, find_weight(store_, name, words_), nullptr, &target});
 }
 
 /// A norm, an adapter or an undeclared bias changes what the block computes, so none is ignored.
@@ -38,7 +39,7 @@ void TensorReader::refuse_other_tensors(const std::string& prefix) const {
                                 name.ends_with(".bias")
                                     ? ""
                                     : "; run computes only projections, their biases and a router, "
-                                      "and an FP8 weight may have one scale"));
+                                      "and a quantised weight only its format's own scales"));
   }
 }
 
@@ -75,7 +76,7 @@ DType TensorReader::read(std::span<const std::string> prefixes, std::optional<DT
   bool all_half = true;
   for (const Wanted& tensor : wanted_) {
     check_shape(tensor);
-    all_half &= tensor.weight == nullptr || tensor.stored.value().plain == StoredFloat::kFloat16;
+    all_half &= tensor.weight == nullptr || tensor.stored.value().is_half;
   }
   store_.require_true_index(prefixes);
 

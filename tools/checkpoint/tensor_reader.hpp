@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/stored_weight.hpp"
@@ -14,7 +15,7 @@ namespace tilepipe::checkpoint {
 /// Every method throws FileError.
 class TensorReader {
  public:
-  explicit TensorReader(TensorStore& store) : store_(store) {}
+  TensorReader(TensorStore& store, WordFormat words) : store_(store), words_(std::move(words)) {}
 
   /// Empty if the weight is absent, which read() will report.
   Sizes shape_of(const std::string& name);
@@ -42,6 +43,7 @@ class TensorReader {
   std::vector<float> read_floats(const Wanted& tensor);
 
   TensorStore& store_;
+  WordFormat words_;
   std::vector<Wanted> wanted_;
 };
 

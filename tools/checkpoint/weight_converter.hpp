@@ -25,7 +25,7 @@ struct ReadFormats {
   DType dtype = DType::kBFloat16;
   /// Each kind among the weights that will be multiplied, once. Nothing stands for `dtype`.
   std::vector<std::optional<Quantization>> kinds = {};
-  /// Each kind of FP8 weight that was multiplied out, such as "fp8_block e4m3".
+  /// Each kind of weight that was multiplied out, such as "fp8_block e4m3".
   std::set<std::string> dequantized = {};
 };
 

@@ -11,7 +11,19 @@ namespace {
 StoredWeights move_to(Operands& operands, checkpoint::HostWeight& weight) {
   const auto move = [&](auto& values) { return operands.upload(std::exchange(values, {})); };
   if (!weight.kind) return {weight.view_at(move(weight.values))};
-  return {weight.view_at(move(weight.bytes)), weight.scales_at(move(weight.scales))};
+  void* secondary = weight.secondary.empty() ? nullptr : operands.upload(weight.secondary);
+  return {weight.view_at(move(weight.bytes)), weight.scales_at(move(weight.scales), secondary)};
+}
+
+std::vector<std::uint16_t> in_column_order(const std::vector<std::uint16_t>& x,
+                                           const std::vector<std::int32_t>& order) {
+  if (order.empty()) return x;
+  std::vector<std::uint16_t> sorted;
+  sorted.reserve(x.size());
+  for (std::size_t row = 0; row < x.size(); row += order.size()) {
+    for (const std::int32_t column : order) sorted.push_back(x[row + column]);
+  }
+  return sorted;
 }
 
 Operation dense_operation(Device device, checkpoint::BlockWeights& weights,
@@ -28,14 +40,16 @@ Operation dense_operation(Device device, checkpoint::BlockWeights& weights,
   };
   const checkpoint::BlockShape& block = weights.shape;
   const std::int64_t tokens = std::ssize(input.values) / block.hidden;
-  MlpArguments arguments{.dtype = input.dtype,
-                         .x = {operands.upload(input.values), tokens, block.hidden},
-                         .activation = block.activation,
-                         .up_bias = bias(weights.up),
-                         .gate_bias = bias(weights.gate),
-                         .down_bias = bias(weights.down),
-                         .out = operands.allocate_output(tokens, block.hidden, block.hidden),
-                         .clamp = weights.clamp};
+  MlpArguments arguments{
+      .dtype = input.dtype,
+      .x = {operands.upload(in_column_order(input.values, weights.up.weight.column_order)), tokens,
+            block.hidden},
+      .activation = block.activation,
+      .up_bias = bias(weights.up),
+      .gate_bias = bias(weights.gate),
+      .down_bias = bias(weights.down),
+      .out = operands.allocate_output(tokens, block.hidden, block.hidden),
+      .clamp = weights.clamp};
   arguments.up = weight(weights.up, arguments.up_scales);
   arguments.down = weight(weights.down, arguments.down_scales);
   if (block.gated) arguments.gate = weight(weights.gate, arguments.gate_scales);

@@ -85,7 +85,10 @@ WeightFormat parse_precision(std::string_view text) {
   try {
     const std::size_t colon = text.find(':');
     Quantization kind{parse_recipe(text.substr(0, colon))};
-    if (colon != std::string_view::npos) kind.format = parse_fp8_format(text.substr(colon + 1));
+    if (colon == std::string_view::npos) return {.quantization = kind};
+    if (traits(kind.recipe).code_type != CodeType::kFp8)
+      throw InvalidArgument("only FP8 has a format");
+    kind.format = parse_fp8_format(text.substr(colon + 1));
     return {.quantization = kind};
   } catch (const InvalidArgument& error) {
     throw InvalidArgument(

@@ -133,7 +133,7 @@ void ProblemFlags::add_model_flags(CLI::App& verb) {
 void ProblemFlags::add_execution_flags(CLI::App& verb) {
   add_named_option(verb, "--dtype", dtype_, parse_dtype, "bf16 or fp16")->default_str("bf16");
   const std::string formats =
-      "Of the weights: bf16, fp16, or one of " + names_of(kRecipes) + ", which may end in :e5m2";
+      "Of the weights: bf16, fp16, or one of " + names_of(kRecipes) + "; FP8 may end in :e5m2";
   takes_list(verb.add_option("--precision", precisions_, formats), values_.lists)
       ->check(parsed_by(parse_precision));
   add_device_flag(verb, device_);
