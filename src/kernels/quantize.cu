@@ -168,7 +168,7 @@ __device__ __forceinline__ void store_mx(const Quantized& out, Position at, cons
 }
 
 /// Each column of a band is one block of the transpose, which is left out if it has no data.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     quantize_mx_kernel(const Conversion job, const Quantized transposed) {
   __shared__ float band[kBandRows][kSide + 1];
   for_each_square(job.source, [&](Position corner) {

@@ -136,7 +136,9 @@ inline bool can_swap(const LayerShape& layer) {
 
 /// The most tokens in a tile of a swapped plan.
 inline int widest_token_tile(const ChainShape& shape) {
-  const int widest = traits(shape.main_loop()).max_tile_width;
+  constexpr int kMostTokenBytes = 32 * 1024;  // Of a K block. More would leave too short a ring.
+  const MainLoopTraits loop = traits(shape.main_loop());
+  const int widest = smaller(loop.max_tile_width, kMostTokenBytes / loop.token_row_bytes());
   return static_cast<int>(smaller(round_up(shape.tokens, kTokenWidthStep), widest));
 }
 

@@ -58,8 +58,8 @@ std::vector<Plan> PlanSpace::layouts() const {
   for (std::int64_t tiles = fewest; tiles <= std::min(fewest + 2, 2 * fewest); ++tiles) {
     layout.token_width =
         round_up(static_cast<int>(ceil_div(chain.tokens, tiles)), kernel.tile_token_step);
-    if (layout.token_width >= kernel.fewest_tile_tokens &&
-        (plans.empty() || layout != plans.back()))
+    if (plans.empty() ||
+        (layout.token_width >= kernel.fewest_tile_tokens && layout != plans.back()))
       plans.push_back(layout);
   }
   return plans;

@@ -65,7 +65,7 @@ TEST_F(Quantize, RefusesBadViewsBeforeItWrites) {
   expect_refusal([](auto& call) { call.out.scales.row_stride = 0; }, "overlap itself");
   expect_refusal([](auto& call) { call.out.scales.data = nullptr; }, "not null");
   expect_refusal([&](auto& call) { call.out.scales.data = &source[5]; }, "overlaps source");
-  expect_refusal([](auto& call) { call.out.scales.recipe = Recipe{9}; }, "recipe 9");
+  expect_refusal([](auto& call) { call.out.scales.recipe = Recipe{99}; }, "recipe 99");
   expect_refusal([](auto& call) { call.type = WideType{9}; }, "type 9");
   expect_refusal([](auto& call) { call.transposed = call.out; }, "must be mxfp8");
   expect_refusal(

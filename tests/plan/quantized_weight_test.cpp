@@ -114,7 +114,7 @@ TEST_F(QuantizedWeight, IsRefusedWithBadScales) {
   expect_mlp_refusal([&](auto& call) { call.up_scales->data = &workspace[2]; }, "aligned to 4");
   expect_mlp_refusal([](auto& call) { call.down_scales->row_stride = -1; }, "not be negative");
   expect_mlp_refusal([](auto& call) { call.down_scales->row_stride = INT64_MAX; }, "overflow");
-  expect_mlp_refusal([](auto& call) { call.up_scales->recipe = Recipe{9}; }, "recipe 9");
+  expect_mlp_refusal([](auto& call) { call.up_scales->recipe = Recipe{99}; }, "recipe 99");
   expect_mlp_refusal([](auto& call) { call.up_scales->format = Fp8Format{9}; }, "format 9");
   expect_mlp_refusal([&](auto& call) { call.gate_scales = scales; }, "needs a gate");
   expect_mlp_refusal([](auto& call) { call.up_scales.reset(); }, "an even address");

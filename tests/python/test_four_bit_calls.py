@@ -57,7 +57,7 @@ def dequantized(block):
 
 @each_kind
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [1, 13, 64, 150])
+@pytest.mark.parametrize("tokens", [1, 13, 64, 512])
 def test_a_block(device, kind, dtype, tokens):
     sizes = sized(device, cpu=(288, 600), gpu=(2880, 5000))
     block = fp8_mlp(device, kind, tokens, *sizes, extras=EXTRAS, dtype=DTYPES[dtype])
@@ -100,7 +100,7 @@ def test_a_chain_and_groups(device, kind, tokens):
 
 
 @each_kind
-@pytest.mark.parametrize("tokens", [1, 20, 90])
+@pytest.mark.parametrize("tokens", [1, 20, 260])
 @pytest.mark.parametrize("layout", ["merged", "interleaved", "gpt-oss", "ungated"])
 def test_experts(device, kind, tokens, layout):
     keywords = {
