@@ -62,6 +62,19 @@ def test_micro_batching_is_by_default_the_published_baseline(cli, tokens, publis
     assert latencies(report)["micro_batch"] == pytest.approx(published_us, rel=0.15)
 
 
+def test_serial_copies_cost_the_time_that_the_link_takes(cli, tmp_path):
+    def with_rate(gb_per_s):
+        machine = machine_file(tmp_path, lambda m: m["links"].update(copy_gb_per_s=gb_per_s))
+        problem = ["--model", "paper", "--tokens", 8192, "--strategy", "micro_batch"]
+        report = report_of(cli, "--machine", machine, "--gpus", 2, *problem)
+        return report["serial_copies"]["latency_us"] - latencies(report)["micro_batch"]
+
+    sending_us = 8192 * 8192 * 2 / 200e3
+    assert 0.6 * sending_us < with_rate(200) < 1.2 * sending_us
+    assert with_rate(1e6) < 0.1 * sending_us
+    assert report_of(cli, *SMALL, "--partitions", 2)["serial_copies"] is None
+
+
 def test_an_odd_number_of_gpus_has_no_hybrid(cli):
     assert list(latencies(report_of(cli, *SMALL, "--gpus", 3))) == STRATEGIES[:-1]
 

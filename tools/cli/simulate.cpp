@@ -64,6 +64,13 @@ void print_scenario(const sim::Scenario& scenario, const Model& model) {
                             : "sustained: calls follow one another"}});
 }
 
+Json json_of(const sim::Prediction& prediction) {
+  return {{"latency_us", prediction.times.latency_us},
+          {"micro_batches", prediction.micro_batches},
+          {"tensors", prediction.is_group ? "every" : "first"},
+          {"device_end_us", prediction.times.device_end_us}};
+}
+
 void print_predictions(const Json& report) {
   const double one_gpu_us = report["one_gpu"]["latency_us"];
   std::vector<Row> rows;
@@ -75,8 +82,12 @@ void print_predictions(const Json& report) {
   };
   add_row("one GPU", one_gpu_us, 1, false);
   add_row("one GPU, cuBLASLt", report["one_gpu"]["cublaslt_us"], 1, false);
-  for (const auto& [strategy, each] : report["strategies"].items())
-    add_row(strategy, each["latency_us"], each["micro_batches"], each["tensors"] == "every");
+  const auto add_prediction = [&](const std::string& what, const Json& each) {
+    add_row(what, each["latency_us"], each["micro_batches"], each["tensors"] == "every");
+  };
+  for (const auto& [strategy, each] : report["strategies"].items()) add_prediction(strategy, each);
+  if (const Json& serial = report["serial_copies"]; !serial.is_null())
+    add_prediction("micro_batch, serial copies", serial);
   fmt::print("\n");
   print_rows(rows, {"strategy", "simulated us", "over one GPU", "micro-batches", "x and y on"});
   if (report["strategies"].size() == 1) return;
@@ -116,16 +127,16 @@ void simulate_problem(const SimulateFlags& flags) {
       {"power", scenario.conditions.power == sim::Power::kBurst ? "burst" : "sustained"}};
   report["one_gpu"] = {{"latency_us", comparison.one_gpu_us()},
                        {"cublaslt_us", comparison.one_gpu_library_us()}};
+  report["serial_copies"] = nullptr;
   std::optional<sim::Prediction> best;
   for (const Strategy strategy : strategies) {
     progress.step(name(strategy));
     const sim::Prediction each = comparison.predict(strategy);
     if (!best || each.times.latency_us < best->times.latency_us) best = each;
-    report["strategies"][std::string(name(strategy))] = {
-        {"latency_us", each.times.latency_us},
-        {"micro_batches", each.micro_batches},
-        {"tensors", each.is_group ? "every" : "first"},
-        {"device_end_us", each.times.device_end_us}};
+    report["strategies"][std::string(name(strategy))] = json_of(each);
+    // Ranks and partitions have no copy engine to overlap with.
+    if (strategy == Strategy::kMicroBatch && !each.is_group && report["gpus"] > 1)
+      report["serial_copies"] = json_of(comparison.predict_serial_copies());
   }
   report["best"] = name(best->strategy);
   progress.clear();

@@ -1,6 +1,8 @@
 #include "sim/comparison.hpp"
 
+#include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "core/refuse.hpp"
 
@@ -47,6 +49,21 @@ void validate_size(const ChainShape& shape, int devices) {
   }
 }
 
+/// Each step then waits for the earlier copies that leave its device.
+void serialize_copies(ParallelPlan& plan) {
+  std::vector<std::vector<int>> pending(plan.topology.devices);
+  for (int index = 0; index < std::ssize(plan.steps); ++index) {
+    Step& step = plan.steps[index];
+    if (step.on_copy_engine) {
+      pending[plan.buffers[step.addends.front().buffer].device].push_back(index);
+      continue;
+    }
+    for (const int copy : std::exchange(pending[step.device], {})) {
+      if (std::ranges::count(step.after, copy) == 0) step.after.push_back(copy);
+    }
+  }
+}
+
 }  // namespace
 
 Comparison::Comparison(const Scenario& scenario)
@@ -68,13 +85,22 @@ Topology Comparison::topology_for(Strategy strategy) const {
 }
 
 Prediction Comparison::predict(Strategy strategy) {
+  return predict_with(strategy, [](ParallelPlan&) {});
+}
+
+Prediction Comparison::predict_serial_copies() {
+  return predict_with(Strategy::kMicroBatch, serialize_copies);
+}
+
+Prediction Comparison::predict_with(Strategy strategy, void (*change)(ParallelPlan&)) {
   const ChainShape& shape = scenario_.shape;
   const Topology topology = topology_for(strategy);
   std::optional<Prediction> best;
   for (const int count :
        micro_batch_counts(make_parallel_plan(shape, topology, strategy), shape.tokens)) {
-    CallTimes times =
-        simulator_.play(make_parallel_plan(shape, topology, strategy, count), shape.tokens);
+    ParallelPlan plan = make_parallel_plan(shape, topology, strategy, count);
+    change(plan);
+    CallTimes times = simulator_.play(plan, shape.tokens);
     if (!best || times.latency_us < best->times.latency_us) {
       best = {strategy, topology.is_group, count, std::move(times)};
     }

@@ -38,6 +38,8 @@ class Comparison {
   explicit Comparison(const Scenario& scenario);
 
   Prediction predict(Strategy strategy);
+  /// kMicroBatch if a device multiplied nothing while it sends, as the paper's figures suggest.
+  Prediction predict_serial_copies();
   Timeline timeline_of(const Prediction& prediction);
 
   /// The whole problem on one whole GPU of the machine.
@@ -45,6 +47,7 @@ class Comparison {
   [[nodiscard]] double one_gpu_library_us() const;
 
  private:
+  Prediction predict_with(Strategy strategy, void (*change)(ParallelPlan&));
   [[nodiscard]] Topology topology_for(Strategy strategy) const;
   [[nodiscard]] double alone_us(Strategy strategy) const;
 
