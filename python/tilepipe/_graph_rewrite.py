@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,7 +21,8 @@ from tilepipe._graph_calls import (
 )
 from tilepipe._graph_replace import PartOf, compute, replace_span
 from tilepipe._graph_spans import Part, Span, SpanFinder
-from tilepipe._parts import Mlp
+from tilepipe._options import Options
+from tilepipe._parts import Mlp, Moe
 from tilepipe._quantized_tensor import QuantizedTensor
 
 # Gives what stands for one of a module's tensors, or None if the call does not read that tensor.
@@ -36,6 +38,9 @@ class Reader(Protocol):
         """What the call computes, with every tensor passed through `read`. It may decline."""
 
     def is_collective(self, node: Node) -> bool: ...
+
+    def running(self, tokens: int) -> AbstractContextManager[None]:
+        """What the engine's operators need around them."""
 
     def probe_size(self, module: nn.Module) -> float:
         """A standard deviation of inputs that the module does not clip."""
@@ -76,61 +81,62 @@ def _at(size: int | torch.SymInt, tokens: int) -> int:
     return int(expression.subs(dict.fromkeys(expression.free_symbols, tokens)))
 
 
-def _probes(span: Span[Call], reader: Reader) -> Iterator[dict[Node, Any]]:
+def _probes(
+    span: Span[Call], reader: Reader, given: dict[Node, object]
+) -> Iterator[tuple[int, dict[Node, Any]]]:
     # A generator of its own leaves the engine's sampling as it would be without us.
     generator = torch.Generator().manual_seed(0)
     scale = reader.probe_size((span.out_proj or span.block).module)
-    sizes = [node for node in inputs_of(span.nodes) if isinstance(value_of(node), torch.SymInt)]
+    inputs = inputs_of(span.nodes)
+    sizes = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
     for tokens, *deviations in _PROBES:
-        values: dict[Node, Any] = {node: _at(value_of(node), tokens) for node in sizes}
+        values: dict[Node, Any] = {node: given[node] for node in inputs if node in given}
+        values |= {node: _at(value_of(node), tokens) for node in sizes}
         for node, deviation in zip(span.activations, deviations, strict=False):
             fake = value_of(node)
             noise = torch.randn([_at(each, tokens) for each in fake.shape], generator=generator)
             values[node] = (scale * deviation * noise).to(fake.device, fake.dtype)
-        yield values | span.weights
+        yield tokens, values
 
 
-def _compare(module: GraphModule, span: Span[Call], reader: Reader, quantized: bool) -> None:
-    """Runs the span's own nodes and tilepipe on the model's weights, and may decline."""
-    for values in _probes(span, reader):
-        # First, as the engine may overwrite its inputs.
-        ours = compute(span, _parts_by(reader), values)
-        engine = Interpreter(module, garbage_collect_values=False)
-        engine.env = values
-        for node in span.nodes:
-            values[node] = engine.run_node(node)
-        for result, theirs in zip(ours, span.results, strict=True):
-            if theirs is not None:
-                require_agreement(result, values[theirs], quantized=quantized)
+def _run(module: GraphModule, nodes: list[Node], values: dict[Node, Any]) -> None:
+    engine = Interpreter(module, garbage_collect_values=False)
+    engine.env = values
+    for node in nodes:
+        values[node] = engine.run_node(node)
+
+
+def _is_quantized(part: object) -> bool:
+    return any(isinstance(each, QuantizedTensor) for each in vars(part).values())
 
 
 class Rewriter:
     """Rewrites the graphs of one model, and compares each kind of span once."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.owners = Owners(model)
+    def __init__(self, model: nn.Module, options: Options | None = None) -> None:
+        self.owners, self._options = Owners(model), options
         self._objections: dict[Hashable, str | None] = {}
 
     def rewrite(
-        self, original: GraphModule, reader: Reader, tensor_of: Callable[[Node], object]
+        self, original: GraphModule, reader: Reader, input_of: Callable[[Node], object]
     ) -> tuple[GraphModule, list[Outcome]]:
-        """Leaves `original` as it is. `tensor_of` gives what a placeholder will be called with."""
+        """Leaves `original` as it is. `input_of` gives what a placeholder will be called with."""
         module = copy.deepcopy(original)
         read_sizes_from_placeholders(module.graph)
-        given = {node: tensor_of(node) for node in module.graph.nodes if node.op == "placeholder"}
+        given = {node: input_of(node) for node in module.graph.nodes if node.op == "placeholder"}
         weights = {n: t for n, t in given.items() if isinstance(t, Tensor) and self.owners.of(t)}
         calls = find_calls(module.graph, weights, self.owners, reader.is_collective)
         with torch.no_grad():
-            spans, outcomes = self._choose(module, calls, reader)
+            spans, outcomes = self._choose(module, calls, reader, given)
         # From the end, since a span's result is the next one's residual.
         for span in reversed(spans):
-            replace_span(span, _parts_by(reader))
+            replace_span(span, _parts_by(reader), self._options)
         module.graph.lint()  # type: ignore[no-untyped-call, unused-ignore]
         module.recompile()
         return module if spans else original, outcomes
 
     def _choose(
-        self, module: GraphModule, calls: list[Call], reader: Reader
+        self, module: GraphModule, calls: list[Call], reader: Reader, given: dict[Node, object]
     ) -> tuple[list[Span[Call]], list[Outcome]]:
         parts, outcomes = {}, []
         for call in calls:
@@ -141,30 +147,47 @@ class Rewriter:
                 outcomes.append(Outcome(call.module, None, str(error)))
 
         finder, spans = SpanFinder(parts), list[Span[Call]]()
-        for block in (call for call, part in parts.items() if isinstance(part, Mlp)):
+        for block in (call for call, part in parts.items() if isinstance(part, Mlp | Moe)):
             objection = None
             claimed = {call for span in spans for call in span.calls}
             for span in (each for each in finder.around(block) if claimed.isdisjoint(each.calls)):
-                if latest := self._objection(module, span, reader, parts):
+                if span.residual is None and isinstance(parts[block], Moe):
+                    continue  # Only `layer` has a router.
+                if latest := self._objection(module, span, reader, parts, given):
                     objection = latest
                     continue
                 spans.append(span)
                 outcomes.append(Outcome(block.module, "layer" if span.norm else "mlp", objection))
                 break
             else:
-                reason = objection or "the block has other inputs or results than an MLP"
+                reason = objection or "the block has other inputs or results than in a layer"
                 outcomes.append(Outcome(block.module, None, reason))
         return spans, outcomes
 
     def _objection(
-        self, module: GraphModule, span: Span[Call], reader: Reader, parts: dict[Call, Part]
+        self,
+        module: GraphModule,
+        span: Span[Call],
+        reader: Reader,
+        parts: dict[Call, Part],
+        given: dict[Node, object],
     ) -> str | None:
+        """Runs the span's own nodes and tilepipe on the model's weights."""
         kind = _kind_of(span)
-        if kind not in self._objections:
-            tensors = (each for call in span.calls for each in vars(parts[call]).values())
-            try:
-                _compare(module, span, reader, any(isinstance(t, QuantizedTensor) for t in tensors))
-                self._objections[kind] = None
-            except Exception as error:  # The engine's kernels may raise anything.
-                self._objections[kind] = reason_of(error)
+        if kind in self._objections:
+            return self._objections[kind]
+        quantized = any(_is_quantized(parts[call]) for call in span.calls)
+        routed = isinstance(parts[span.block], Moe)
+        try:
+            for tokens, values in _probes(span, reader, given):
+                # First, as the engine may overwrite its inputs.
+                ours = compute(span, _parts_by(reader), values, self._options)
+                with reader.running(tokens):
+                    _run(module, span.nodes, values)
+                for result, node in zip(ours, span.results, strict=True):
+                    if node is not None:
+                        require_agreement(result, values[node], quantized=quantized, routed=routed)
+            self._objections[kind] = None
+        except Exception as error:  # The engine's kernels may raise anything.
+            self._objections[kind] = reason_of(error)
         return self._objections[kind]

@@ -1,4 +1,4 @@
-"""Finds, around an MLP block, the longest run of steps that one `layer` can replace."""
+"""Finds, around a block, the longest run of steps that one `layer` can replace."""
 
 import operator
 from collections.abc import Iterator, Mapping
@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from tilepipe._graph_calls import Step, outputs_of, value_of
-from tilepipe._parts import Linear, Mlp, Norm
+from tilepipe._parts import Linear, Mlp, Moe, Norm
 
-Part = Linear | Norm | Mlp
+Part = Linear | Norm | Mlp | Moe
 AnyStep = TypeVar("AnyStep", bound=Step)
 # With more, `layer` is no faster on an H100 than cuBLAS with fused kernels between.
 MOST_TOKENS, MOST_FP8_TOKENS = 64, 32

@@ -28,7 +28,7 @@ from tilepipe._graph_operators import (
 from tilepipe._graph_replace import late_sources, replace_span
 from tilepipe._graph_spans import MOST_FP8_TOKENS, MOST_TOKENS, Part, Span, SpanFinder
 from tilepipe._options import Options
-from tilepipe._parts import Linear, Mlp
+from tilepipe._parts import Linear, Mlp, Norm
 from tilepipe._quantized_tensor import QuantizedTensor, Weight
 from tilepipe._torch_private import Tracing, is_plain_fake
 
@@ -99,6 +99,7 @@ def _takes(part: Part, step: Match) -> bool:
         return all(
             _is_read_in_place(w, x) for w in (part.gate, part.up, part.down) if w is not None
         )
+    assert isinstance(part, Linear | Norm)
     vector = part.bias if isinstance(part, Linear) else part.weight
     if vector is not None and (vector.dtype is not x.dtype or vector.shape != y.shape[-1:]):
         return False

@@ -2,11 +2,10 @@
 
 import functools
 import logging
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from tilepipe._agreement import reason_of
+from tilepipe._agreement import Fates, reason_of
 from tilepipe._vllm_limits import limits_of, require_suitable
 
 # The hooks are no public interface, and a comparison cannot show what else a release has changed.
@@ -15,13 +14,8 @@ _RELEASE = (0, 36)
 _LOGGER = logging.getLogger("vllm.tilepipe")
 
 
-def _summary(dense: Counter[str], experts: Counter[str]) -> str:
-    groups = (("dense block", dense), ("expert layer", experts))
-    clauses = [
-        f"{count} {noun}{'s' * (count > 1)}: {fate}"
-        for noun, fates in groups
-        for fate, count in fates.items()
-    ]
+def _summary(fates: Fates) -> str:
+    clauses = [f"{n} {noun}{'s' * (n > 1)}: {fate}" for (noun, fate), n in fates.items()]
     return "; ".join(clauses) or "steps aside, as the model has no gated MLP and no experts"
 
 
@@ -31,12 +25,12 @@ def _attach(worker: Any) -> Callable[[], str]:
     limits = limits_of(config)
     require_suitable(config, worker.device, limits)
     # These import much of vLLM, which only a worker should pay for.
-    from tilepipe._vllm_dense import DenseBlocks
     from tilepipe._vllm_experts import take_experts
+    from tilepipe._vllm_graphs import CompiledBlocks
 
-    dense = DenseBlocks(config, worker.get_model(), limits)
+    compiled = CompiledBlocks(config, worker.get_model(), limits)
     experts = take_experts(config, worker.get_model(), limits)
-    return lambda: _summary(dense.outcomes(), experts)
+    return lambda: _summary(compiled.fates() + experts)
 
 
 def _watch(worker: Any) -> None:

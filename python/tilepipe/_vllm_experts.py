@@ -4,7 +4,6 @@ vLLM calls its experts from an opaque operator, so Python sees the true token co
 the shared experts and the collectives lie outside the method that we wrap, and stay vLLM's.
 """
 
-from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,10 +12,11 @@ from torch import Tensor, nn
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from tilepipe._agreement import Declined, reason_of, require_agreement
+from tilepipe._agreement import Declined, Fates, reason_of, require_agreement
 from tilepipe._experts import moe
+from tilepipe._options import Options
 from tilepipe._quantized_tensor import QuantizedTensor
-from tilepipe._vllm_limits import Limits
+from tilepipe._vllm_limits import Limits, options_of_calls
 from tilepipe._vllm_weights import probe_size, weight_of
 
 # Others reorder the weights, or have not been timed against. The CPU's are for tests.
@@ -25,7 +25,7 @@ _WITHOUT_DISPATCH = "MoEPrepareAndFinalizeNoDPEPModular"
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
-def _require_plain(layer: Any) -> None:
+def require_plain(layer: Any) -> None:
     method = layer.quant_method
     kernel = method.moe_kernel
     if (name := type(kernel.fused_experts if kernel else method).__name__) not in _KERNELS:
@@ -43,12 +43,9 @@ def _require_plain(layer: Any) -> None:
         raise Declined("FP8 blocks need a width that is a multiple of 64")
 
 
-def run_experts(layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+def run_experts(layer: Any, x: Tensor, weights: Tensor, ids: Tensor, options: Options) -> Tensor:
     """This rank's share. It looks every tensor up anew, since a reload may rebind them."""
     config = layer.quant_method.moe_quant_config
-    if layer.expert_map is not None:
-        # A padding row's -1 would otherwise index the last expert.
-        ids = torch.where(ids < 0, -1, layer.expert_map[ids])
     return moe(
         x,
         weight_of(layer.w13_weight, config.w1_scale),
@@ -58,6 +55,8 @@ def run_experts(layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         activation=layer.activation.value,
         gate_up_bias=config.w1_bias,
         down_bias=config.w2_bias,
+        options=options,
+        expert_map=layer.expert_map,
     )
 
 
@@ -69,7 +68,7 @@ def _compare(layer: Any, config: Any, tokens: int) -> None:
     quantization = layer.quant_method.moe_quant_config
     x = torch.randn(tokens, layer.w13_weight.shape[-1], generator=generator)
     x = (probe_size(quantization.a1_scale) * x).to(device, config.model_config.dtype)
-    ours = run_experts(layer, x, weights, ids)
+    ours = run_experts(layer, x, weights, ids, options_of_calls())
     with set_forward_context(None, config, num_tokens=tokens):
         theirs = layer.forward_modular(x, weights, ids)
     quantized = isinstance(weight_of(layer.w13_weight, quantization.w1_scale), QuantizedTensor)
@@ -77,13 +76,13 @@ def _compare(layer: Any, config: Any, tokens: int) -> None:
 
 
 def _take(layer: Any, min_tokens: int) -> None:
-    engine = layer.forward_modular
+    engine, options = layer.forward_modular, options_of_calls()
 
     def forward(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *rest: Any, **more: Any) -> Any:
         # A trace would keep one side of this choice for every token count.
         if torch.compiler.is_compiling() or len(x) < min_tokens:
             return engine(x, topk_weights, topk_ids, *rest, **more)
-        return run_experts(layer, x, topk_weights, topk_ids)
+        return run_experts(layer, x, topk_weights, topk_ids, options)
 
     layer.forward_modular = forward
 
@@ -95,17 +94,16 @@ def _kind_of(layer: Any) -> Hashable:
 
 
 @torch.no_grad()
-def take_experts(config: Any, model: nn.Module, limits: Limits) -> Counter[str]:
-    """Returns how many layers met each fate."""
+def take_experts(config: Any, model: nn.Module, limits: Limits) -> Fates:
     tokens = max(limits.experts_min_tokens, 1)
-    counts, objections = Counter[str](), dict[Hashable, str | None]()
+    counts, objections = Fates(), dict[Hashable, str | None]()
 
     def objection(layer: Any) -> str | None:
         kind = None
         try:
             if config.scheduler_config.max_num_batched_tokens < tokens:
                 raise Declined(f"no batch reaches {tokens} tokens")
-            _require_plain(layer)
+            require_plain(layer)
             if (kind := _kind_of(layer)) not in objections:
                 # vLLM locks its workspace at the largest size that it has seen, and its largest
                 # batches now come to us. This call sizes it for all those that stay.
@@ -119,8 +117,8 @@ def take_experts(config: Any, model: nn.Module, limits: Limits) -> Counter[str]:
         if not isinstance(layer, RoutedExperts):
             continue
         if reason := objection(layer):
-            counts[f"left to vLLM, as {reason}"] += 1
+            counts["expert layer", f"left to vLLM, as {reason}"] += 1
         else:
             _take(layer, tokens)
-            counts[f"`moe` from {tokens} tokens"] += 1
+            counts["expert layer", f"`moe` from {tokens} token{'s' * (tokens > 1)}"] += 1
     return counts

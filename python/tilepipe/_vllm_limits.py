@@ -1,12 +1,14 @@
 """Where tilepipe is faster than vLLM's own path. Everywhere else, that path runs."""
 
-from dataclasses import asdict, dataclass
+import sys
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 
 from tilepipe._agreement import Declined
 from tilepipe._graph_spans import MOST_FP8_TOKENS, MOST_TOKENS
+from tilepipe._options import Options
 
 
 @dataclass(frozen=True)
@@ -15,9 +17,28 @@ class Limits:
 
     dense_max_tokens: int = MOST_TOKENS
     dense_fp8_max_tokens: int = MOST_FP8_TOKENS
+    # Off, as it has not been timed against vLLM's kernels.
+    expert_layer_max_tokens: int = 0
     experts_min_tokens: int = 1024
     # The CPU back end is there to test with, and is slower than any engine.
     allow_cpu: bool = False
+
+
+def options_of_calls() -> Options:
+    from vllm import envs
+
+    return Options(batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
+
+
+def _for_any_count(limits: Limits) -> Limits:
+    """A row's bits would change at a limit, so what tilepipe takes it takes at every count."""
+    return replace(
+        limits,
+        dense_max_tokens=limits.dense_max_tokens and sys.maxsize,
+        dense_fp8_max_tokens=limits.dense_fp8_max_tokens and sys.maxsize,
+        expert_layer_max_tokens=0,
+        experts_min_tokens=1,
+    )
 
 
 def limits_of(config: Any) -> Limits:
@@ -31,15 +52,12 @@ def limits_of(config: Any) -> Limits:
     ):
         wanted = ", ".join(f"{name} ({kind.__name__})" for name, kind in kinds.items())
         raise Declined(f"its settings are {given!r}, but may only be {wanted}, and not negative")
-    return Limits(**given)
+    limits = Limits(**given)
+    return _for_any_count(limits) if options_of_calls().batch_invariant else limits
 
 
 def require_suitable(config: Any, device: torch.device, limits: Limits) -> None:
     """Declines an engine in which no layer at all may be taken."""
-    from vllm import envs
-
-    if envs.VLLM_BATCH_INVARIANT:
-        raise Declined("VLLM_BATCH_INVARIANT is set, and its results depend on the batch")
     if config.lora_config is not None:
         raise Declined("LoRA is enabled, and it would bypass the adapters")
     if config.model_config.dtype not in (torch.bfloat16, torch.float16):

@@ -1,10 +1,12 @@
-"""Reads vLLM's linears, norms and MLP blocks as the parts of a `layer`."""
+"""Reads vLLM's linears, norms and blocks as the parts of a `layer`."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from torch.fx import Node
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
@@ -14,10 +16,11 @@ from tilepipe._graph_calls import Call
 from tilepipe._graph_rewrite import Read
 from tilepipe._graph_spans import Part
 from tilepipe._operations import Activation
-from tilepipe._parts import Linear, Mlp, Norm
+from tilepipe._parts import Linear, Mlp, Moe, Norm
 from tilepipe._quantized_tensor import QuantizedTensor
 from tilepipe._vllm_limits import Limits
-from tilepipe._vllm_weights import probe_size, weight_of
+from tilepipe._vllm_routed import router_of, shared_expert_of
+from tilepipe._vllm_weights import probe_size, scales_of, weight_of
 
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 
@@ -47,8 +50,11 @@ def _activation_of(block: Any) -> Activation:
 class ModuleReader:
     """For a graph that serves up to `tokens`."""
 
+    config: Any
     limits: Limits
     tokens: int
+    expert_blocks: list[nn.Module]
+    """Those whose weights are in the graph."""
 
     def part_of(self, call: Call, read: Read) -> Part | None:
         module: Any = call.module
@@ -59,7 +65,19 @@ class ModuleReader:
                 return None
             offset = float(isinstance(module, GemmaRMSNorm))
             return Norm(read(module.weight), module.variance_epsilon, offset)
-        return self._block(call, read) if is_block(module) else None
+        if module in self.expert_blocks:
+            return self._experts(module, read)
+        if not is_block(module):
+            return None
+        block = self._mlp(module, read)
+        # A comparison can miss a clamp. With FP8, the block itself calls a fused quantiser.
+        if not call.only_delegates and not isinstance(block.down, QuantizedTensor):
+            raise Declined(f"{type(module).__name__} computes more than an MLP")
+        return block
+
+    def running(self, tokens: int) -> AbstractContextManager[None]:
+        # vLLM compiles within a dummy step, whose rows are all padding.
+        return set_forward_context(None, self.config, num_tokens=tokens)  # type: ignore[no-any-return]
 
     def is_collective(self, node: Node) -> bool:
         return any(name in str(node.target) for name in _COLLECTIVES)
@@ -71,23 +89,32 @@ class ModuleReader:
         data = read(getattr(module, "weight", None))
         if data is None or data.ndim != 2:
             raise Declined(f"{type(module.quant_method).__name__} has repacked the weights")
-        scales = read(getattr(module, "weight_scale_inv", None))
-        if scales is None:
-            scales = read(getattr(module, "weight_scale", None))
         # Most FP8 kernels hold a transposed view.
-        weight = weight_of(data.t() if data.stride(0) == 1 else data, scales)
+        weight = weight_of(data.t() if data.stride(0) == 1 else data, read(scales_of(module)))
         if self.tokens > most_tokens(module, self.limits):
             raise Declined("it would be slower")
         # Only one rank adds the bias of a sum over ranks, and the others do not read it.
         return Linear(weight, read(module.bias))
 
-    def _block(self, call: Call, read: Read) -> Mlp:
-        block: Any = call.module
+    def _experts(self, block: Any, read: Read) -> Moe:
+        if self.tokens > self.limits.expert_layer_max_tokens:
+            raise Declined("it would be slower")
+        experts, shared = block.experts.routed_experts, shared_expert_of(block)
+        gate = getattr(shared, "expert_gate", None)
+        return Moe(
+            weight_of(read(experts.w13_weight), read(scales_of(experts, "w13_weight"))),
+            weight_of(read(experts.w2_weight), read(scales_of(experts, "w2_weight"))),
+            activation=experts.activation.value,
+            router=router_of(block, read),
+            shared=shared and self._mlp(shared, read),
+            shared_gate=gate and Linear(read(gate.weight), read(gate.bias)),
+            gate_up_bias=read(getattr(experts, "w13_bias", None)),
+            down_bias=read(getattr(experts, "w2_bias", None)),
+        )
+
+    def _mlp(self, block: Any, read: Read) -> Mlp:
         activation = _activation_of(block)
         first, second = self._linear(block.gate_up_proj, read), self._linear(block.down_proj, read)
-        # A comparison can miss a clamp. With FP8, the block itself calls a fused quantiser.
-        if not call.only_delegates and not isinstance(second.weight, QuantizedTensor):
-            raise Declined(f"{type(block).__name__} computes more than an MLP")
         try:
             gate, up = first.weight.chunk(2, -2)
         except ValueError:

@@ -1,13 +1,17 @@
 """Views of vLLM's weights in tilepipe's terms. Nothing is copied, so reloads are seen."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tilepipe._agreement import Declined
 from tilepipe._quantized_tensor import QuantizedTensor, Weight
 from tilepipe._recipes import Recipe, scale_shape
 
 _RECIPES: tuple[Recipe, ...] = ("fp8_tensor", "fp8_row", "fp8_block")
+
+
+def scales_of(module: nn.Module, weight: str = "weight") -> Tensor | None:
+    return getattr(module, f"{weight}_scale_inv", getattr(module, f"{weight}_scale", None))
 
 
 def weight_of(data: Tensor, scales: Tensor | None) -> Weight:

@@ -29,6 +29,7 @@ FAMILIES = {
     "qwen3": {},
     "gemma": {},
     "qwen3_moe": _EXPERTS | {"num_experts": 4},
+    "qwen2_moe": _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 128},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 4},
     "glm4_moe": _SHARED,
     "deepseek_v3": _SHARED
@@ -86,10 +87,21 @@ def _quantize(folder, layout):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def _add_shared_experts(folder):
+    """vLLM's Qwen3-MoE may have a gated one, as Qwen3-Next has, but transformers' cannot."""
+    tensors = load_file(folder / "model.safetensors")
+    rows = {"_gate": 1, ".gate_proj": 128, ".up_proj": 128, ".down_proj": 128}
+    for layer in range(LAYERS):
+        for part, count in rows.items():
+            name = f"model.layers.{layer}.mlp.shared_expert{part}.weight"
+            tensors[name] = (torch.randn(count, 128) / 128**0.5).bfloat16()
+    save_file(tensors, folder / "model.safetensors")
+
+
 @torch.no_grad()
-def write(folder, family, fp8=None, seed=0):
+def write(folder, family, fp8=None, seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # Every weight, bias and norm must weigh on the result.
     for name, tensor in model.named_parameters():
@@ -99,7 +111,12 @@ def write(folder, family, fp8=None, seed=0):
             tensor.normal_(
                 0, 1 if "embed" in name and family != "gemma" else tensor.shape[-1] ** -0.5
             )
+    for name, tensor in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            tensor.normal_(0, 0.25)
     model.save_pretrained(folder)
+    if family == "qwen3_moe" and "shared_expert_intermediate_size" in changes:
+        _add_shared_experts(folder)
     if fp8:
         _quantize(folder, fp8)
     return str(folder)

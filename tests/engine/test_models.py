@@ -26,7 +26,8 @@ def test_layer_is_all_that_runs_between_attention_calls(family, checkpoint, stoc
     assert tokens_of(calls, "layer").keys() == FEW | {33, 64}
     # Only the first layer's QKV projection is left, and past the limit all four of each layer.
     assert (calls["layer", 64], calls["linear", 64], calls["linear", 65]) == (LAYERS, 1, 4 * LAYERS)
-    assert largest_difference(answers, expected) < TOLERANCE
+    # Gemma's logits are larger, so rounding puts each side 0.03 from FP32.
+    assert largest_difference(answers, expected) < TOLERANCE * (2 if family == "gemma" else 1)
 
 
 @pytest.mark.parametrize(("family", "layout"), [("llama", "static"), ("qwen3", "row")])
@@ -63,8 +64,8 @@ def test_a_dense_layer_and_experts_follow_a_reload(model, limit, tolerance, chec
         engine.llm.collective_rpc("reload_weights", kwargs={"weights_path": second})
         after, (calls,) = engine.run()
     assert engine.lines == [
-        f"tilepipe: 1 dense block: `layer` up to {limit} tokens; 1 dense block: left to vLLM, "
-        "as only blocks in the compiled graph are taken; 1 expert layer: `moe` from 80 tokens"
+        f"tilepipe: 1 dense block: `layer` up to {limit} tokens; "
+        "1 expert layer: `moe` from 80 tokens"
     ]
     assert (max(tokens_of(calls, "layer")), min(tokens_of(calls, "moe"))) == (limit, 80)
     assert largest_difference(before, expected[0]) < tolerance

@@ -51,17 +51,6 @@ def test_an_engine_that_it_cannot_serve(options, reason, checkpoint):
     assert reason in line_of_an_idle_plugin(checkpoint("qwen3"), enforce_eager=True, **options)
 
 
-def test_batch_invariance(checkpoint, monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    # vLLM's own kernels for it need a GPU.
-    module = "vllm.model_executor.determinism.batch_invariant"
-    monkeypatch.setattr(f"{module}.init_batch_invariance", lambda *_: None)
-    backend = "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
-    monkeypatch.setattr(f"{backend}.supports_batch_invariance", lambda *_: True)
-    line = line_of_an_idle_plugin(checkpoint("qwen3"), enforce_eager=True)
-    assert line.startswith("tilepipe: steps aside, as VLLM_BATCH_INVARIANT is set")
-
-
 def test_another_release(checkpoint, monkeypatch):
     monkeypatch.setattr("vllm.__version_tuple__", (0, 99, 0))
     line = line_of_an_idle_plugin(checkpoint("qwen3_moe"), enforce_eager=True)
@@ -69,7 +58,7 @@ def test_another_release(checkpoint, monkeypatch):
 
 
 def test_a_hook_that_is_missing(checkpoint, monkeypatch):
-    monkeypatch.delitem(sys.modules, "tilepipe._vllm_dense", raising=False)
+    monkeypatch.delitem(sys.modules, "tilepipe._vllm_graphs", raising=False)
     monkeypatch.delattr("vllm.compilation.backends.VllmBackend")
     line = line_of_an_idle_plugin(checkpoint("qwen3_moe"), enforce_eager=True)
     assert "steps aside, as trying it raised ImportError" in line

@@ -1,5 +1,7 @@
 """The pass that puts `layer` and `mlp` into a Dynamo graph, without any engine."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -59,6 +61,9 @@ class Reader:
 
     def is_collective(self, node):
         return False
+
+    def running(self, tokens):
+        return contextlib.nullcontext()
 
     def probe_size(self, module):
         return 1.0

@@ -8,7 +8,6 @@ the very code that they would run without us.
 import functools
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,11 +21,12 @@ from vllm import envs
 from vllm.compilation.backends import VllmBackend
 from vllm.config import CompilationMode
 
-from tilepipe._agreement import reason_of
+from tilepipe._agreement import Declined, Fates, reason_of
 from tilepipe._graph_calls import value_of
 from tilepipe._graph_rewrite import Rewriter
-from tilepipe._vllm_limits import Limits
+from tilepipe._vllm_limits import Limits, options_of_calls
 from tilepipe._vllm_modules import ModuleReader, is_block, most_tokens
+from tilepipe._vllm_routed import expose_weights, is_expert_block, require_routable
 
 # vLLM hashes `additional_config` into the key of its compile cache.
 _KEY = "tilepipe_graphs"
@@ -42,9 +42,9 @@ def _fingerprint(limits: Limits) -> str:
 
 
 @functools.cache
-def _watch_backends() -> WeakSet["DenseBlocks"]:
+def _watch_backends() -> WeakSet["CompiledBlocks"]:
     """The models whose graphs are rewritten. It must not keep a stopped engine's weights alive."""
-    models, original = WeakSet[DenseBlocks](), VllmBackend.__call__
+    models, original = WeakSet[CompiledBlocks](), VllmBackend.__call__
 
     @functools.wraps(original)
     def call(backend: Any, graph: GraphModule, inputs: Sequence[Any]) -> Any:
@@ -60,17 +60,24 @@ def _watch_backends() -> WeakSet["DenseBlocks"]:
     return models
 
 
-class DenseBlocks:
-    """The MLP blocks of a model that is loaded, but not yet compiled."""
+class CompiledBlocks:
+    """The blocks of a model that is loaded, but not yet compiled."""
 
     def __init__(self, config: Any, model: nn.Module, limits: Limits) -> None:
-        self.config, self._limits, self._rewriter = config, limits, Rewriter(model)
-        self._blocks: list[Any] = [module for module in model.modules() if is_block(module)]
+        self.config, self._limits = config, limits
+        self._rewriter = Rewriter(model, options_of_calls())
+        self._dense: list[Any] = [module for module in model.modules() if is_block(module)]
+        experts = [module for module in model.modules() if is_expert_block(module)]
+        self._shared = {module for block in experts for module in block.modules()}
+        self._experts = experts if limits.expert_layer_max_tokens else []
         self._outcomes: dict[nn.Module, str] = {}
         self._notes: Path | None = None
         self._was_compiled = False
         self._default = _UNSEEN
-        ends = {most_tokens(block.gate_up_proj, limits) for block in self._blocks} - {0}
+        self._routable = list(filter(self._is_routable, self._experts))
+        ends = {most_tokens(block.gate_up_proj, limits) for block in self._dense} - {0}
+        if self._routable:
+            ends.add(limits.expert_layer_max_tokens)
         self._most_tokens = max(ends, default=0)
         if config.compilation_config.mode != CompilationMode.VLLM_COMPILE:
             self._default = "left to vLLM, as it does not compile this model piecewise"
@@ -78,6 +85,13 @@ class DenseBlocks:
             self._default = "left to vLLM, as the limit is 0 tokens"
         else:
             self._attach(ends)
+
+    def _is_routable(self, block: nn.Module) -> bool:
+        try:
+            require_routable(self.config, block)
+        except Declined as error:
+            self._outcomes[block] = f"left to vLLM, as {error}"
+        return block not in self._outcomes
 
     def _attach(self, ends: set[int]) -> None:
         config, compilation = self.config, self.config.compilation_config
@@ -88,6 +102,8 @@ class DenseBlocks:
         key = json.dumps([config.compile_factors(), config.parallel_config.rank], default=str)
         name = hashlib.sha256(key.encode()).hexdigest()
         self._notes = Path(envs.VLLM_CACHE_ROOT, "tilepipe", f"{name}.json")
+        for block in self._routable:
+            expose_weights(block)
         _watch_backends().add(self)
 
     def compiler(
@@ -111,7 +127,7 @@ class DenseBlocks:
         return compile_rewritten
 
     def _rewritten(self, piece: GraphModule, tokens: int, given: dict[int, Any]) -> GraphModule:
-        reader = ModuleReader(self._limits, tokens)
+        reader = ModuleReader(self.config, self._limits, tokens, self._routable)
         piece, outcomes = self._rewriter.rewrite(
             piece, reader, lambda n: given.get(id(value_of(n)))
         )
@@ -124,17 +140,19 @@ class DenseBlocks:
                 self._outcomes[each.block] = f"`{each.operation}` up to {tokens} tokens{note}"
         return piece
 
-    def outcomes(self) -> Counter[str]:
-        """How many blocks met each fate. Ask once vLLM has compiled, or loaded from its cache."""
-        counts = Counter(self._outcomes.get(block, self._default) for block in self._blocks)
+    def fates(self) -> Fates:
+        """Ask once vLLM has compiled, or loaded from its cache."""
+        dense = [each for each in self._dense if each in self._outcomes or each not in self._shared]
+        nouns = dict.fromkeys(dense, "dense block") | dict.fromkeys(self._experts, "expert layer")
+        counts = Fates((noun, self._outcomes.get(b, self._default)) for b, noun in nouns.items())
         if self._notes is None:
             return counts
         # A cached graph is not rewritten again, so the run that compiled it leaves a note.
         if not self._was_compiled:
             with suppress(OSError, ValueError):
-                return Counter(json.loads(self._notes.read_text()))
-            return Counter({"as in vLLM's cached graph, if it has one": len(self._blocks)})
+                return Fates(map(tuple, json.loads(self._notes.read_text())))
+            return Fates((noun, "as in vLLM's cached graph, if any") for noun in nouns.values())
         with suppress(OSError):
             self._notes.parent.mkdir(parents=True, exist_ok=True)
-            self._notes.write_text(json.dumps(counts))
+            self._notes.write_text(json.dumps(list(counts.elements())))
         return counts
