@@ -100,7 +100,7 @@ def _check_block(
 ) -> list[Place]:
     if isinstance(proof, str):
         raise ValueError(proof)
-    require_reachable_forward(module)
+    require_reachable_forward(module, keeps_class=not isinstance(proof, Proof))
     form = _form_of(proof)
     places: list[Place] = form.places(require_unchanged(module, form.premises))
     if not is_sharded:
@@ -135,7 +135,7 @@ def patch(
         filter: Gets each block's name and module, and returns whether to patch it.
         strict: Raise rather than skip a block, and make a call raise RuntimeError rather than run
             the original forward.
-        quantize: Replaces each patched block's 16-bit weights with FP8 of this recipe. Such a
+        quantize: Replaces each patched block's 16-bit weights with those of this recipe. Such a
             block's calls are strict.
         recompute: With False, a dense block of 16-bit weights runs its own code whenever it needs
             a gradient, even if `strict`. It then has PyTorch's speed, memory use and bits.

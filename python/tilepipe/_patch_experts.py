@@ -21,6 +21,7 @@ import tilepipe
 from tilepipe._operations import Activation
 from tilepipe._options import Options
 from tilepipe._patch_gating import match_gating
+from tilepipe._patch_parallel import local_shards
 from tilepipe._patch_proof import AGAIN, Premises, path_of, require_unchanged
 from tilepipe._patch_report import Site
 from tilepipe._patch_symbols import INPUT, REWRITE
@@ -74,7 +75,8 @@ class _Form(NamedTuple):
     def try_out(self, module: Any, options: Options | None) -> None:
         x = make_trial_input(self.places([module]))
         ids = torch.zeros(len(x), 1, dtype=torch.int64, device=x.device)
-        _run(module, self, options, x, ids, ids.float(), may_copy=True)
+        with local_shards([module]):
+            _run(module, self, options, x, ids, ids.float(), may_copy=True)
 
 
 def _dispatch_of(kind: type[nn.Module]) -> tuple[Any, Callable[..., Tensor]] | None:

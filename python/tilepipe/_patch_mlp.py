@@ -11,6 +11,7 @@ from tilepipe._operations import Activation
 from tilepipe._options import Options
 from tilepipe._patch_gating import match_activated, match_gating
 from tilepipe._patch_packed import sort_input
+from tilepipe._patch_parallel import local_shards, parallel_wrapper, require_megatron_plan
 from tilepipe._patch_proof import Premises, path_of, require_unchanged
 from tilepipe._patch_symbols import INPUT, REWRITE, Term, parts_of
 from tilepipe._patch_trace import input_names, trace
@@ -68,7 +69,7 @@ class MlpForm(NamedTuple):
 
     def try_out(self, module: nn.Module, options: Options | None) -> None:
         layers = require_unchanged(module, self.premises)
-        _run_block(self.block, layers, make_trial_input(self.places(layers)), options)
+        _run_block(self.block, layers, make_trial_input(self.places(layers)), options, True)
 
     def is_trained(self, module: nn.Module, inputs: tuple[Any, ...]) -> bool:
         """Whether the call needs a gradient that its own code can give, as it cannot with FP8."""
@@ -120,7 +121,23 @@ def _read(layers: list[Any], projection: _Projection, x: Tensor) -> tuple[Any, T
     return read_weight(layer, "weight", projection.storage, x, is_merged), read_bias(layer, x)
 
 
-def _run_block(block: _Block, layers: list[Any], x: Tensor, options: Options | None) -> Tensor:
+def _run_block(
+    block: _Block, layers: list[Any], x: Tensor, options: Options | None, is_trial: bool = False
+) -> Tensor:
+    down = layers[block.down.layer]
+    if "forward" not in down.__dict__ or (wrapper := parallel_wrapper(down)) is None:
+        return _run_locally(block, layers, x, options)
+    inner = [layers[each.layer] for each in (block.gate, block.up) if each]
+    require_megatron_plan(inner, down)
+    with local_shards([*inner, down]):
+        share = _run_locally(block, layers, x, options)
+    if is_trial:  # Ranks need not patch in step.
+        return share
+    total: Tensor = wrapper.style.transform_output_post_forward(down, share, wrapper.mesh)
+    return total
+
+
+def _run_locally(block: _Block, layers: list[Any], x: Tensor, options: Options | None) -> Tensor:
     require_input(x)
     up, up_bias = _read(layers, block.up, x)
     down, down_bias = _read(layers, block.down, x)

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from tilepipe._patch_parallel import parallel_wrapper
+
 _ACCELERATE = "accelerate.hooks"
 _COMPRESSED_TENSORS = "compressed_tensors.quantization.lifecycle.forward"
 _DISPATCHED = "compressed_tensors.offload.module"
@@ -46,8 +48,7 @@ def _function_behind(method: Any, module: Any) -> object:
 
 def scheme_of(layer: Any) -> Any:
     """How compressed-tensors has quantised it."""
-    own = layer.__dict__
-    return own[LOANED_SCHEME] if LOANED_SCHEME in own else layer.quantization_scheme
+    return layer.__dict__.get(LOANED_SCHEME) or layer.quantization_scheme
 
 
 def _require_rounding_only(layer: Any, name: str) -> None:
@@ -82,6 +83,9 @@ def require_plain_forward(layer: Any, name: str) -> None:
             raise ValueError(f"{name} has a hook that stops gradients; remove that hook")
         forward = layer._old_forward
     tensors = layer._parameters
+    # A call refuses a DTensor, unless the wrapper itself has put the shard in its place.
+    if (wrapper := parallel_wrapper(layer)) and type(tensors.get("weight")).__name__ == "DTensor":
+        forward = wrapper.forward
     is_managed = type(tensors) is not dict and hasattr(tensors, "onload_device")
     if is_managed and str(tensors.onload_device) != str(tensors.offload_device):
         raise ValueError(f"{name} is {OFFLOADED}")
@@ -96,9 +100,14 @@ def require_plain_forward(layer: Any, name: str) -> None:
     _require_rounding_only(layer, name)
 
 
-def require_reachable_forward(block: Any) -> None:
-    """A block's own hook from accelerate still runs, around the patched forward."""
+def require_reachable_forward(block: Any, keeps_class: bool) -> None:
+    """A block's own hook from accelerate still runs, around the patched forward.
+
+    So does transformers' wrapper around sharded experts, but it would miss a change of class.
+    """
     forward = block._old_forward if _is_accelerated(block) else block.forward
+    if keeps_class and (wrapper := parallel_wrapper(block)):
+        forward = wrapper.forward
     if _function_behind(forward, block) is not type(block).forward:
         raise ValueError("it has had its forward replaced; remove that wrapper, or patch before it")
 
