@@ -39,6 +39,10 @@ KEYS_OF_SIZE = {
     0: "pad_token_id",
 }
 SIZES = {key: size for size, keys in KEYS_OF_SIZE.items() for key in keys.split()}
+_SHARED_LAYERS = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+}
 # What a family's defaults lack, or what the sizes above would break.
 MORE = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2}},
@@ -47,6 +51,8 @@ MORE = {
         "num_kv_shared_layers": 0,
         "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0],
     },
+    "gemma4_text": _SHARED_LAYERS,
+    "gemma4_unified_text": _SHARED_LAYERS,
     "gpt_neo": {"attention_types": [[["global"], 4]]},
     "hunyuan_v1_dense": {"head_dim": 32},
     "hunyuan_v1_moe": {"head_dim": 32},

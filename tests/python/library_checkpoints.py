@@ -58,9 +58,8 @@ def compress(model, schemes):
     for pattern, scheme in schemes.items():
         targets = [f"re:.*{pattern}"]
         is_preset = isinstance(scheme, str)
-        groups |= (
-            {scheme: targets} if is_preset else {pattern: dict(targets=targets, weights=scheme)}
-        )
+        custom = {"targets": targets, "weights": scheme}
+        groups |= {scheme: targets} if is_preset else {pattern: custom}
     apply_quantization_config(model, QuantizationConfig(config_groups=groups))
     for layer in model.modules():
         if (scheme := getattr(layer, "quantization_scheme", None)) is None:
@@ -94,7 +93,8 @@ def save_compressed(folder, schemes, model_type="llama", **settings):
 
 def save_gpt_oss(folder):
     """With random MXFP4 codes, since transformers quantises only through a kernel from the Hub."""
-    make_model("gpt_oss", intermediate_size=96).save_pretrained(folder)
+    others = dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"])
+    make_model("gpt_oss", intermediate_size=96, **others).save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     for name in [each for each in tensors if each.endswith(("gate_up_proj", "down_proj"))]:
         experts, inputs, outputs = tensors.pop(name).shape

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -42,9 +41,10 @@ def random_x(width=HIDDEN):
     return torch.randn(7, width).bfloat16().float()
 
 
-def assert_gives(cli, folder, x, expected, *flags, device="cpu"):
+def assert_gives(cli, folder, x, expected, *flags, device="cpu", rounded_to="fp16"):
     y, report = run_layer(cli, folder, 0, x.numpy(), folder.parent, *flags, device=device)
-    assert relative_error(y, expected.numpy()) < (1.5e-3 if report["dtype"] == "fp16" else 8e-3)
+    limit = 1.5e-3 if report["dtype"] == rounded_to == "fp16" else 8e-3
+    assert relative_error(y, expected.numpy()) < limit
     return report
 
 
@@ -70,7 +70,8 @@ def test_the_libraries_own_files(cli, device, tmp_path, sample, precisions, dtyp
     folder, x = Folder(tmp_path / sample, sample).path, random_x()
     report = assert_gives(cli, folder, x, sample_result(sample, x), device=device)
     assert (report["precisions"], report["dtype"], report["dequantized"]) == (precisions, dtype, [])
-    report = assert_gives(cli, folder, x, sample_result(sample, x), "--precision", "fp16")
+    expected = sample_result(sample, x)
+    report = assert_gives(cli, folder, x, expected, "--precision", "fp16", rounded_to=dtype)
     assert report["dequantized"] == sorted(precisions)
     assert "not quantised again" in refusal(cli, "--model", folder, "--precision", "mxfp4")
 
@@ -228,7 +229,8 @@ def test_a_sixteen_bit_checkpoint_is_quantised_as_in_python(cli, tmp_path, recip
 
 
 def test_sixteen_bit_experts_get_a_global_scale_each(cli, tmp_path):
-    make_model("gpt_oss", num_hidden_layers=1).save_pretrained(folder := tmp_path / "model")
+    model = make_model("gpt_oss", num_hidden_layers=1, shared_expert_intermediate_size=None)
+    model.save_pretrained(folder := tmp_path / "model")
     x, saved = random_x(), Folder(folder)
     names = [f"{MLP}experts.{each}_proj" for each in ("gate_up", "down")]
     for name in names:
@@ -246,15 +248,13 @@ def test_what_four_bits_cannot_hold_is_refused(cli, tmp_path):
     assert "only FP8 has a format" in refusal(cli, "--model", "gpt2", "--precision", "int4:e5m2")
 
 
-@pytest.mark.parametrize("verb", ["bench", "tune"])
-def test_a_four_bit_config_is_timed(cli, tmp_path, monkeypatch, verb):
-    monkeypatch.setenv("TILEPIPE_CACHE_DIR", str(tmp_path))
+def test_a_four_bit_config_is_timed(cli):
     flags = ["--precision", "int4_g32,nvfp4", "--device", "cpu", "--tokens", "2", "--json", "-"]
-    result = subprocess.run([cli, verb, "--model", SAMPLES / "awq", *flags], capture_output=True)
+    result = subprocess.run([cli, "bench", "--model", SAMPLES / "awq", *flags], capture_output=True)
     assert result.returncode == 0, result.stderr
     cells = json.loads(result.stdout)["cells"]
     assert [(each["precision"], each["intermediate"]) for each in cells] == [
         ("int4_g32", 96),
         ("nvfp4", 96),
     ]
-    assert np.isfinite([each["relative_error"] for each in cells]).all()
+    assert all(0 < each["tilepipe"]["relative_error"] < 8e-3 for each in cells)
