@@ -61,6 +61,10 @@ void Argument::refuse_class(std::string_view expected) const {
                           expected));
 }
 
+bool Arguments::has(std::string_view name) const {
+  return std::ranges::find(signature.names, name) != signature.names.end();
+}
+
 Argument Arguments::operator[](std::string_view name) const {
   // Past the end, Python raises IndexError.
   const auto place = std::ranges::find(signature.names, name) - signature.names.begin();

@@ -55,6 +55,7 @@ struct Arguments {
   const nb::tuple& values;
 
   Argument operator[](std::string_view name) const;
+  [[nodiscard]] bool has(std::string_view name) const;
 };
 
 /// For the library's parsers, whose errors name no operation.

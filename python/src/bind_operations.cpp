@@ -66,6 +66,8 @@ void bind_operations(nb::module_& module) {
   nb::class_<Call>(module, "Call")
       .def(nb::init<const Signature&, nb::tuple, const Options&>())
       .def("differentiable", &Call::differentiable)
+      .def("workspace_size",
+           [](const Call& call) { return workspace_size(call.work(), call.execution()); })
       .def("run", [](Call& call) { return call.run(); });
   module.def("run_or_lower", run_or_lower);
   module.attr("default_tune_budget_s") = kDefaultTuneBudgetS;

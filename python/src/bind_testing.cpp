@@ -139,8 +139,6 @@ void bind_testing(nb::module_& module) {
            "delayed_stage"_a = -1, "delay_ns"_a = 0, "skip_waits"_a = false,
            nb::keep_alive<1, 2>());
   module.def("run", run_overridden, "call"_a, "overrides"_a, "workspace"_a.none());
-  module.def("workspace_size",
-             [](const Call& call) { return workspace_size(call.work(), call.execution()); });
   module.def("route", describe_route);
   module.def("expert_plans", expert_plans);
   module.def("candidate_plans", candidates, "tokens"_a, "hidden"_a, "intermediate"_a,

@@ -42,6 +42,14 @@ class Scratch {
   nb::object address_;  ///< Of a block that has no tensor.
 };
 
+Workspace read_workspace(const Argument& argument, const Tensor& x) {
+  const Tensor tensor(argument, Tensor::AnyDType{});
+  tensor.require_device_of(x);
+  if (!nb::cast<bool>(tensor.object().attr("is_contiguous")()))
+    argument.refuse_value("has gaps, but must be contiguous");
+  return {data_of(tensor.object()), nb::cast<std::size_t>(tensor.object().attr("nbytes"))};
+}
+
 Linear read_linear(Operands& operands, const Argument& weight, const Argument& bias) {
   Linear linear;
   operands.matrix(weight, linear.weight, linear.scales);
@@ -155,6 +163,8 @@ void Call::read_moe(const Arguments& given) {
   Operands& operands = results_.emplace_back(given["x"]);
   MoeArguments moe = read_moe_arguments(operands, given);
   moe.out = operands.output_rows(given["out"], moe.x, moe.down.rows);
+  if (given.has("workspace") && given["workspace"].is_given())
+    workspace_ = read_workspace(given["workspace"], operands.x());
   work_ = make_experts(moe);
   tunable_ = moe;
 }
@@ -193,7 +203,7 @@ bool Call::needs_gradient() const {
 }
 
 nb::object Call::run(const Overrides& overrides, std::optional<Workspace> workspace) {
-  if (!results_.empty()) launch(overrides, workspace);
+  if (!results_.empty()) launch(overrides, workspace ? workspace : workspace_);
   if (std::holds_alternative<Chain>(work_) || std::holds_alternative<Experts>(work_))
     return results_[0].finish();
   nb::list all;

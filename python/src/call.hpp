@@ -49,6 +49,7 @@ class Call {
   std::optional<Tunable> tunable_;
   std::variant<Chain, LayerCall, Experts, std::vector<Chain>> work_;
   Execution execution_;
+  std::optional<Workspace> workspace_;  ///< The caller's.
 };
 
 }  // namespace tilepipe::python

@@ -10,7 +10,7 @@ from tilepipe import _flops
 from tilepipe._core import Partition
 from tilepipe._core import version as __version__
 from tilepipe._devices import partitions
-from tilepipe._experts import grouped_gemm, moe
+from tilepipe._experts import grouped_gemm, moe, moe_workspace_size
 from tilepipe._layer import layer
 from tilepipe._operations import chain, check, mlp
 from tilepipe._options import Options
@@ -47,6 +47,7 @@ __all__ = [
     "layer",
     "mlp",
     "moe",
+    "moe_workspace_size",
     "partitions",
     "patch",
     "quantize",

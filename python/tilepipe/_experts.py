@@ -1,6 +1,7 @@
 """Mixture-of-experts blocks and grouped GEMMs."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -32,6 +33,7 @@ def moe(
     out: Tensor | None = None,
     options: Options | None = None,
     expert_map: Tensor | None = None,
+    workspace: Tensor | None = None,
 ) -> Tensor:
     """Returns, for each token, the weighted sum of the MLP blocks of the experts that it chose.
 
@@ -61,6 +63,8 @@ def moe(
         options: How the call runs.
         expert_map: Int32. With it an id stands for expert expert_map[id], and one outside the map
             adds nothing.
+        workspace: Contiguous memory of at least `moe_workspace_size` bytes, which the call uses
+            instead of borrowing from PyTorch's allocator. A traced call ignores it.
 
     Raises:
         TypeError, ValueError: For bad arguments, before anything is launched.
@@ -82,12 +86,18 @@ def moe(
         out,
         options,
         expert_map,
+        workspace,
     )
 
 
 MOE: Operation[Tensor] = Operation(
     moe, _fakes.moe, Backward(expert_gradients), fp32=("expert_weights",)
 )
+
+
+def moe_workspace_size(*arguments: Any, **keywords: Any) -> int:
+    """The bytes of `workspace` that serve `moe` with these arguments, or with fewer tokens."""
+    return MOE.lower(MOE.schema.bind("moe_workspace_size", arguments, keywords)).workspace_size()
 
 
 def grouped_gemm(

@@ -43,7 +43,7 @@ class Operands:
             return ()
         sizes = tuple(tensor.shape)
         if isinstance(tensor, QuantizedTensor):
-            tensor, dtypes = tensor.data, data_dtypes(tensor._recipe)
+            dtypes, tensor = data_dtypes(tensor._recipe), tensor.data
         dtypes = dtypes or [self.x.dtype]
         if tensor.dtype not in dtypes:
             choices = " or ".join(map(str, dtypes))

@@ -30,7 +30,7 @@ def pack(codes: Tensor) -> Tensor:
 
 def _shuffle(codes: Tensor, first: int) -> Tensor:
     """An AWQ word holds its four even outputs, then the odd ones. 4 makes that so, 2 undoes it."""
-    return codes.unflatten(-1, (-1, first, 8 // first)).mT.flatten(-3)
+    return torch.unflatten(codes, -1, (-1, first, 8 // first)).mT.flatten(-3)
 
 
 class Scaling(NamedTuple):

@@ -251,7 +251,8 @@ class ParallelMoe:
 
     def _experts(self, index: int, layout: "_RowLayout", rows: Tensor) -> Tensor:
         x, ids, weights = layout.fields(rows)
-        keywords = self._shares[index] | self._keywords | {"expert_map": self._maps[index]}
+        keywords: Values = self._shares[index] | self._keywords
+        keywords["expert_map"] = self._maps[index]
         return moe(x, expert_ids=ids, expert_weights=weights, **keywords)
 
     def _results_of_ranks(

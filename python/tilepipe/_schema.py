@@ -4,6 +4,7 @@ The signature gives each argument's name, kind and default. Its operator takes t
 in another order, with each quantised weight as its data, its scales and its recipe. Any other
 weight has None for scales and "" for a recipe. Zero points or a global scale are a weight's
 secondary tensor. If a list of weights has any, one for each weight follows the list of its scales.
+An operator has no `workspace`, since a compiler plans the memory itself.
 
 Exported programs hold the operators' schemas. So a new argument stands after `options`, with a
 default, and then comes last among an operator's positional arguments too.
@@ -105,7 +106,7 @@ class Schema:
         self._arguments = [
             describe(each.name, each.annotation, each.default)
             for each in self._signature.parameters.values()
-            if each.name != "options"
+            if each.name not in ("options", "workspace")
         ]
         end = self.names.index("options")
         *first, self.out = self._arguments[:end]

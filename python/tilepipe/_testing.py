@@ -114,7 +114,7 @@ def _lower(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _core.Call:
 
 
 def workspace_size(*arguments: Any, **keywords: Any) -> Any:
-    return _core.testing.workspace_size(_lower(arguments, keywords))
+    return _lower(arguments, keywords).workspace_size()
 
 
 def route(*arguments: Any, **keywords: Any) -> Route:

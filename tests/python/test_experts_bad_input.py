@@ -9,7 +9,6 @@ import tilepipe
 from blocks import least_workspace
 from experts import random_groups, random_moe
 from guards import poisoned, poisoned_bytes
-from tilepipe import _testing
 
 
 def changing(name, change):
@@ -79,11 +78,18 @@ def test_moe_refuses(tiled_device, message):
     assert out.isnan().all()
 
 
-def test_moe_refuses_a_workspace_that_is_too_small(tiled_device):
+def test_moe_refuses_a_workspace_that_it_cannot_use(tiled_device):
     block = random_moe(tiled_device, 6)
-    workspace = poisoned_bytes(least_workspace(block) - 1, tiled_device)
-    with pytest.raises(ValueError, match="workspace"):
-        _testing.moe(**block, workspace=workspace)
+    memory = poisoned_bytes(2 * tilepipe.moe_workspace_size(**block), tiled_device)
+    with pytest.raises(ValueError, match=r"workspace has \d+ bytes"):
+        tilepipe.moe(**block, workspace=memory[: least_workspace(block) - 1])
+    with pytest.raises(ValueError, match="workspace has gaps"):
+        tilepipe.moe(**block, workspace=memory[::2])
+    with pytest.raises(TypeError, match="workspace is"):
+        tilepipe.moe(**block, workspace=bytearray(len(memory)))
+    inside = memory.view(torch.bfloat16)[: block["x"].numel()].view_as(block["x"])
+    with pytest.raises(ValueError, match="overlap"):
+        tilepipe.moe(**block | {"x": inside}, workspace=memory)
 
 
 def test_moe_refuses_what_a_gpu_cannot_do(hopper):

@@ -16,7 +16,7 @@ from experts import (
     random_moe,
     stacked,
 )
-from guards import LAYOUTS, placed, poisoned
+from guards import LAYOUTS, assert_guards_intact, placed, poisoned, poisoned_bytes
 from tilepipe import _testing
 
 BIASES = ("gate_up_bias", "down_bias")
@@ -44,6 +44,32 @@ def test_any_number_of_rows_for_an_expert(tiled_device, rows):
     """Alone, where they set the tiles' height, and between neighbours that they could overwrite."""
     assert_moe_right(moe_with_rows(tiled_device, [0, rows], 64, 128))
     assert_moe_right(moe_with_rows(tiled_device, [5, rows, 0, rows, 130], 64, 128))
+
+
+def test_one_workspace_serves_fewer_tokens_too(tiled_device):
+    size = tilepipe.moe_workspace_size(**random_moe(tiled_device, 130))
+    for tokens in (130, 64, 1):
+        block, workspace = random_moe(tiled_device, tokens), poisoned_bytes(size, tiled_device)
+        before = workspace.clone()
+        assert_same_bits(tilepipe.moe(**block, workspace=workspace), tilepipe.moe(**block))
+        assert_guards_intact(workspace)
+        assert not torch.equal(workspace, before)
+
+
+def test_a_workspace_changes_neither_gradients_nor_traces(tiled_device):
+    block = random_moe(tiled_device, 9)
+    x = block.pop("x").requires_grad_()
+    workspace = poisoned_bytes(tilepipe.moe_workspace_size(x, **block), tiled_device)
+    results = []
+    for moe, memory in [
+        (tilepipe.moe, None),
+        (tilepipe.moe, workspace),
+        (torch.compile(tilepipe.moe, backend="eager", fullgraph=True), workspace),
+    ]:
+        y = moe(x, **block, workspace=memory)
+        results.append(torch.cat([y, *torch.autograd.grad(y.sum(), x)], -1))
+    assert_same_bits(results[1], results[0])
+    assert_same_bits(results[2], results[0])
 
 
 def test_empty_experts(tiled_device):

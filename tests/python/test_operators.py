@@ -107,6 +107,7 @@ def test_compiled_groups(device):
 def test_options_reach_the_call(monkeypatch, made_inside):
     fields = {"scheduler": "static", "kernel": "hopper", "pipelined": False}
     fields |= {"max_sms": 3 + made_inside, "timeout_s": 7.5, "on_timeout": "nan"}
+    fields |= {"batch_invariant": True}
     assert list(fields) == [field.name for field in dataclasses.fields(tilepipe.Options)]
     given, block = tilepipe.Options(**fields), random_mlp("cpu", 6)
 

@@ -57,7 +57,7 @@ def test_narrow_scales_keep_their_values(name):
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
-        ({"recipe": "mxfp4"}, ValueError, "recipe is 'mxfp4'"),
+        ({"recipe": "mxfp6"}, ValueError, "recipe is 'mxfp6'"),
         ({"data": torch.zeros(SHAPE).to(torch.float8_e4m3fnuz)}, TypeError, "data is .*fnuz"),
         ({"data": torch.zeros(SHAPE, dtype=torch.uint8)}, TypeError, "data is torch.uint8"),
         ({"data": fp8(5)}, ValueError, r"data has the shape \[5\]"),
