@@ -29,14 +29,15 @@ struct TuneReport {
 inline constexpr double kDefaultTuneBudgetS = 5.0;
 
 /// Finds the fastest way to run calls of this shape and token count on this kind of GPU. Later
-/// calls take it, in this process and in any that starts afterwards. 16-bit, FP8 and MXFP8 weights
-/// each have winners of their own.
+/// calls take it, in this process and in any that starts afterwards. 16-bit, FP8, MXFP8 and 4-bit
+/// weights each have winners of their own.
 ///
 /// It measures on random data of its own, so it reads and writes none of the tensors and needs no
 /// workspace. It blocks, usually for well under `budget_s`, and wants the GPU to itself.
 /// `options.kernel` limits the search to one route. It throws InvalidArgument on the CPU, while
-/// `execution.stream` is being captured, and with `max_sms` or `pipelined = false`. Also for
-/// weights that differ in precision, or that the route would dequantise.
+/// `execution.stream` is being captured, and with `max_sms`, `batch_invariant` or
+/// `pipelined = false`. Also for weights that differ in precision, or that the route would
+/// dequantise.
 TuneReport tune(const MlpArguments& arguments, const Execution& execution,
                 double budget_s = kDefaultTuneBudgetS);
 TuneReport tune(const ChainArguments& arguments, const Execution& execution,

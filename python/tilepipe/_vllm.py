@@ -2,11 +2,12 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tilepipe._agreement import Fates, reason_of
-from tilepipe._vllm_limits import limits_of, require_suitable
+from tilepipe._vllm_limits import limits_of, mark_compile_cache, require_suitable
 
 # The hooks are no public interface, and a comparison cannot show what else a release has changed.
 _RELEASE = (0, 36)
@@ -19,35 +20,52 @@ def _summary(fates: Fates) -> str:
     return "; ".join(clauses) or "steps aside, as the model has no gated MLP and no experts"
 
 
-def _attach(worker: Any) -> Callable[[], str]:
-    """Takes what it can of a loaded model. The result describes that, once the model has run."""
-    config = worker.vllm_config
-    limits = limits_of(config)
-    require_suitable(config, worker.device, limits)
-    # These import much of vLLM, which only a worker should pay for.
-    from tilepipe._vllm_experts import take_experts
-    from tilepipe._vllm_graphs import CompiledBlocks
+@contextmanager
+def _stepping_aside_on_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Whatever it is, vLLM can serve without us.
+        _LOGGER.warning("tilepipe: steps aside, as %s", reason_of(error))
 
-    compiled = CompiledBlocks(config, worker.get_model(), limits)
-    experts = take_experts(config, worker.get_model(), limits)
-    return lambda: _summary(compiled.fates() + experts)
+
+@contextmanager
+def _attaching(worker: Any, reports: list[Callable[[], Fates]]) -> Iterator[None]:
+    """Around the loading of a model. Each report is complete once the model has run."""
+    config, limits, packed = worker.vllm_config, None, Fates()
+    with ExitStack() as while_loading:
+        with _stepping_aside_on_error():
+            given = limits_of(config)
+            require_suitable(config, worker.device, given)
+            # These modules import much of vLLM, which only a worker should pay for.
+            from tilepipe._vllm_experts import take_experts
+            from tilepipe._vllm_graphs import CompiledBlocks
+            from tilepipe._vllm_int4 import taking_int4
+
+            if given.int4:
+                mark_compile_cache(config, "tilepipe_int4", given)
+                while_loading.enter_context(taking_int4(packed))
+            limits = given
+        yield
+    if packed:
+        reports.append(packed.copy)
+    if limits is not None:
+        with _stepping_aside_on_error():
+            reports.append(CompiledBlocks(config, worker.get_model(), limits).fates)
+            reports.append(take_experts(config, worker.get_model(), limits).copy)
 
 
 def _watch(worker: Any) -> None:
     load, warm_up = worker.load_model, worker.compile_or_warm_up_model
-    reports: list[Callable[[], str]] = []
+    reports: list[Callable[[], Fates]] = []
 
     def load_and_attach(*arguments: Any, **keywords: Any) -> None:
-        load(*arguments, **keywords)
-        try:
-            reports.append(_attach(worker))
-        except Exception as error:  # Whatever it is, vLLM can serve without us.
-            _LOGGER.warning("tilepipe: steps aside, as %s", reason_of(error))
+        with _attaching(worker, reports):
+            load(*arguments, **keywords)
 
     def warm_up_and_report(*arguments: Any, **keywords: Any) -> Any:
         result = warm_up(*arguments, **keywords)
-        for report in reports:
-            _LOGGER.info("tilepipe: %s", report())
+        if reports:
+            _LOGGER.info("tilepipe: %s", _summary(sum((each() for each in reports), Fates())))
         return result
 
     worker.load_model, worker.compile_or_warm_up_model = load_and_attach, warm_up_and_report

@@ -24,21 +24,11 @@ from vllm.config import CompilationMode
 from tilepipe._agreement import Declined, Fates, reason_of
 from tilepipe._graph_calls import value_of
 from tilepipe._graph_rewrite import Rewriter
-from tilepipe._vllm_limits import Limits, options_of_calls
+from tilepipe._vllm_limits import Limits, mark_compile_cache, options_of_calls
 from tilepipe._vllm_modules import ModuleReader, is_block, most_tokens
 from tilepipe._vllm_routed import expose_weights, is_expert_block, require_routable
 
-# vLLM hashes `additional_config` into the key of its compile cache.
-_KEY = "tilepipe_graphs"
 _UNSEEN = "left to vLLM, as only blocks in the compiled graph are taken"
-
-
-def _fingerprint(limits: Limits) -> str:
-    """Of all that decides what a rewritten graph holds."""
-    digest = hashlib.sha256(repr(limits).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()
 
 
 @functools.cache
@@ -97,7 +87,7 @@ class CompiledBlocks:
         config, compilation = self.config, self.config.compilation_config
         known = compilation.compile_ranges_endpoints
         endpoints = sorted({*known, *(end for end in ends if end < max(known))})
-        config.additional_config = config.additional_config | {_KEY: _fingerprint(self._limits)}
+        mark_compile_cache(config, "tilepipe_graphs", self._limits)
         compilation.compile_ranges_endpoints = endpoints
         key = json.dumps([config.compile_factors(), config.parallel_config.rank], default=str)
         name = hashlib.sha256(key.encode()).hexdigest()

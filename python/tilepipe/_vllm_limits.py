@@ -1,7 +1,9 @@
 """Where tilepipe is faster than vLLM's own path. Everywhere else, that path runs."""
 
+import hashlib
 import sys
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +21,9 @@ class Limits:
     dense_fp8_max_tokens: int = MOST_FP8_TOKENS
     # Off, as it has not been timed against vLLM's kernels.
     expert_layer_max_tokens: int = 0
-    experts_min_tokens: int = 1024
+    experts_min_tokens: int = 8192
+    # Off, as steps of over 64 tokens then dequantise the weights.
+    int4: bool = False
     # The CPU back end is there to test with, and is slower than any engine.
     allow_cpu: bool = False
 
@@ -54,6 +58,14 @@ def limits_of(config: Any) -> Limits:
         raise Declined(f"its settings are {given!r}, but may only be {wanted}, and not negative")
     limits = Limits(**given)
     return _for_any_count(limits) if options_of_calls().batch_invariant else limits
+
+
+def mark_compile_cache(config: Any, key: str, limits: Limits) -> None:
+    """vLLM hashes `additional_config` into its cache's key. This adds all that shapes a graph."""
+    digest = hashlib.sha256(repr(limits).encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    config.additional_config = config.additional_config | {key: digest.hexdigest()}
 
 
 def require_suitable(config: Any, device: torch.device, limits: Limits) -> None:

@@ -17,7 +17,8 @@ from tilepipe._graph_rewrite import Read
 from tilepipe._graph_spans import Part
 from tilepipe._operations import Activation
 from tilepipe._parts import Linear, Mlp, Moe, Norm
-from tilepipe._quantized_tensor import QuantizedTensor
+from tilepipe._quantized_tensor import QuantizedTensor, Weight
+from tilepipe._vllm_int4 import has_int4, int4_of
 from tilepipe._vllm_limits import Limits
 from tilepipe._vllm_routed import router_of, shared_expert_of
 from tilepipe._vllm_weights import probe_size, scales_of, weight_of
@@ -32,7 +33,7 @@ def is_block(module: nn.Module) -> bool:
 
 def most_tokens(linear: Any, limits: Limits) -> int:
     is_wide = getattr(linear, "weight", None) is not None and linear.weight.itemsize == 2
-    return limits.dense_max_tokens if is_wide else limits.dense_fp8_max_tokens
+    return limits.dense_max_tokens if is_wide or has_int4(linear) else limits.dense_fp8_max_tokens
 
 
 def _activation_of(block: Any) -> Activation:
@@ -44,6 +45,14 @@ def _activation_of(block: Any) -> Activation:
     if type(function) is GeluAndMul:
         return "gelu_tanh" if function.approximate == "tanh" else "gelu"
     raise Declined(f"the activation is {type(function).__name__}")
+
+
+def _weight_of_linear(linear: Any, read: Read) -> Weight:
+    data = read(getattr(linear, "weight", None))
+    if data is None or data.ndim != 2:
+        raise Declined(f"{type(linear.quant_method).__name__} has repacked the weights")
+    # Most FP8 kernels hold a transposed view.
+    return weight_of(data.t() if data.stride(0) == 1 else data, read(scales_of(linear)))
 
 
 @dataclass(frozen=True)
@@ -86,11 +95,7 @@ class ModuleReader:
         return probe_size(getattr(getattr(module, "gate_up_proj", module), "input_scale", None))
 
     def _linear(self, module: Any, read: Read) -> Linear:
-        data = read(getattr(module, "weight", None))
-        if data is None or data.ndim != 2:
-            raise Declined(f"{type(module.quant_method).__name__} has repacked the weights")
-        # Most FP8 kernels hold a transposed view.
-        weight = weight_of(data.t() if data.stride(0) == 1 else data, read(scales_of(module)))
+        weight = int4_of(module, read) if has_int4(module) else _weight_of_linear(module, read)
         if self.tokens > most_tokens(module, self.limits):
             raise Declined("it would be slower")
         # Only one rank adds the bias of a sum over ranks, and the others do not read it.

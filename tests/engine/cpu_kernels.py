@@ -118,6 +118,25 @@ def block_scaled_linear(_kernel, layer, x, bias=None):
     return functional.linear(x, weight.to(x.dtype), bias)
 
 
+def packed_linear(kernel, layer, x, bias=None):
+    """On the parameters as they were loaded, with vLLM's own unpacking."""
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    def outputs_first(parameter, is_packed=True):
+        values, kind = parameter.data, kernel.config.weight_type
+        if is_packed:
+            values = quant_utils.unpack_quantized_values_into_int32(
+                values, kind, parameter.packed_dim
+            )
+        return (values.T if parameter.output_dim else values).float()
+
+    codes, scales, points = kernel._get_weight_params(layer)
+    scales = outputs_first(scales, False)[..., None]
+    points = outputs_first(points)[..., None] if kernel.config.zero_points else 8
+    weight = (outputs_first(codes).unflatten(1, (scales.shape[1], -1)) - points) * scales
+    return functional.linear(x, weight.flatten(1).to(x.dtype), bias)
+
+
 BY_NAME = (
     prepare_prefill_inputs_cpu,
     prepare_pos_seq_lens_cpu,

@@ -14,6 +14,7 @@ import cpu_kernels
 def _supply_kernels():
     from vllm import _cpu_ops
     from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel
+    from vllm.model_executor.kernels.linear.mixed_precision.cpu import CPUWNA16LinearKernel
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 
@@ -33,6 +34,8 @@ def _supply_kernels():
     CPUFp8BlockLinearKernel.is_supported = classmethod(lambda *_: (True, None))
     CPUFp8BlockLinearKernel.process_weights_after_loading = lambda *_: None
     CPUFp8BlockLinearKernel.apply_weights = cpu_kernels.block_scaled_linear
+    CPUWNA16LinearKernel.process_weights_after_loading = lambda *_: None
+    CPUWNA16LinearKernel.apply_weights = cpu_kernels.packed_linear
 
     # Under expert parallelism, a kernel is given the router's ids and a map to its own.
     apply = cpu_moe.CPUUnquantizedExperts.apply

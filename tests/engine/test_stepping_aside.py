@@ -86,4 +86,4 @@ def test_the_limits_are_settings(checkpoint):
     with start(checkpoint("glm4_moe"), settings=settings) as engine:
         _, (calls,) = engine.run(FEW_AND_MANY)
     assert (operations_of(calls), tokens_of(calls, "layer").keys()) == ({"layer"}, {1, 2})
-    assert "expert layer: left to vLLM, as no batch reaches 1024 tokens" in engine.lines[0]
+    assert "expert layer: left to vLLM, as no batch reaches 8192 tokens" in engine.lines[0]

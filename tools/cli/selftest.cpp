@@ -149,7 +149,7 @@ void selftest(SelftestFlags& flags) {
 
 void add_selftest(CLI::App& app) {
   CLI::App* verb = app.add_subcommand(
-      "selftest", "Check the portable kernel, FP8 and every parallel strategy on this machine");
+      "selftest", "Check the portable kernel, quantised weights and each parallel strategy here");
   const auto flags = std::make_shared<SelftestFlags>();
   add_device_flag(*verb, flags->device);
   flags->devices.add_to(*verb, /*lists=*/true);
