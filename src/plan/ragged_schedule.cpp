@@ -18,7 +18,7 @@ std::int64_t most_used_experts(const ExpertShape& shape) {
 
 ChainShape tile_shape(const ExpertShape& shape) {
   ChainShape tile = shape.chain;
-  tile.tokens = token_box_rows(Plan{}, tile.tokens);
+  tile.tokens = std::min(token_box_rows(Plan{}, tile.tokens), widest_token_tile(tile));
   for (LayerShape& layer : tile.layer_storage) layer.link = Link::kTiles;  // For whole chunks.
   return tile;
 }

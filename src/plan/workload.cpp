@@ -14,6 +14,11 @@ namespace {
 std::optional<std::string> find_ragged_flaw(const Plan& plan, const ChainShape& tile,
                                             std::int64_t token_tiles) {
   if (auto flaw = find_flaw(plan, tile, token_tiles)) return flaw;
+  // The count of tiles, and with it of flags, is bounded before a plan is chosen.
+  if (plan.is_swapped() && plan.token_width != widest_token_tile(tile)) {
+    return fmt::format("token_width is {}, but must be {} here", plan.token_width,
+                       widest_token_tile(tile));
+  }
   for (int index = 0; index < plan.stage_count; ++index) {
     const StagePlan& stage = plan.stages[index];
     if (stage.splits != 1 || stage.finisher_lead != 0 || stage.band_tiles > 1024) {

@@ -18,7 +18,7 @@ constexpr int kRaggedSeeds = 400;
 
 Plan random_ragged_plan(Draw& draw, const ChainShape& tile) {
   Plan plan{.cluster_size = draw.between(1, 2), .stage_count = tile.layer_count};
-  const bool is_swapped = tile.main_loop() == MainLoop::kMxfp8;
+  const bool is_swapped = traits(tile.main_loop()).swapping == Swapping::kAlways;
   if (is_swapped) plan.token_width = widest_token_tile(tile);
   for (int index = 0; index < tile.layer_count; ++index) {
     const int step = tile_width_step(tile.layers()[index]);

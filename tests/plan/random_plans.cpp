@@ -37,7 +37,8 @@ StagePlan random_stage(Draw& draw, const Plan& plan, const LayerShape& layer) {
 }  // namespace
 
 MainLoop random_main_loop(Draw& draw) {
-  return draw.one_of({MainLoop::k16Bit, MainLoop::k16Bit, MainLoop::kFp8, MainLoop::kMxfp8});
+  return draw.one_of(
+      {MainLoop::k16Bit, MainLoop::k16Bit, MainLoop::kFp8, MainLoop::kMxfp8, MainLoop::k4Bit});
 }
 
 ChainShape random_shape(Draw& draw, int most_tokens, int widest) {
@@ -60,7 +61,7 @@ ChainShape random_shape(Draw& draw, int most_tokens, int widest) {
 
 Plan random_plan(Draw& draw, const ChainShape& shape) {
   Plan plan{.cluster_size = draw.one_of({1, 2, 2})};
-  if (shape.main_loop() == MainLoop::kMxfp8 ||
+  if (traits(shape.main_loop()).swapping == Swapping::kAlways ||
       (std::ranges::all_of(shape.layers(), can_swap) && draw.one_in(2))) {
     plan.token_width = round_up(draw.between(1, widest_token_tile(shape)), kTokenWidthStep);
   }
