@@ -11,7 +11,7 @@ from tilepipe._arguments import refuse_type, require_name
 from tilepipe._options import Options, checked
 from tilepipe._patch_dense import INLINE_PAIRS, Proof, patch_dense, prove_dense, unpatch_dense
 from tilepipe._patch_experts import patch_experts, prove_experts, unpatch_experts, uses_registry
-from tilepipe._patch_packed import borrow_weights, return_weights
+from tilepipe._patch_packed import borrow_weights, compression_config, return_weights
 from tilepipe._patch_proof import layers_of, require_unchanged
 from tilepipe._patch_quantize import quantize_weights, require_quantizable, restore_weights
 from tilepipe._patch_report import PatchReport, Site, lines_by_reason
@@ -96,7 +96,12 @@ def _under_fsdp(model: nn.Module) -> set[nn.Module]:
 
 
 def _check_block(
-    module: nn.Module, proof: Any, is_sharded: bool, options: Options | None, recipe: Recipe | None
+    module: nn.Module,
+    proof: Any,
+    is_sharded: bool,
+    options: Options | None,
+    recipe: Recipe | None,
+    compression: Any,
 ) -> list[Place]:
     if isinstance(proof, str):
         raise ValueError(proof)
@@ -104,7 +109,7 @@ def _check_block(
     form = _form_of(proof)
     places: list[Place] = form.places(require_unchanged(module, form.premises))
     if not is_sharded:
-        borrow_weights([each.owner for each in places])
+        borrow_weights([each.owner for each in places], compression)
         form.try_out(module, options)
     if recipe is not None:
         require_quantizable(places, recipe)
@@ -158,6 +163,7 @@ def patch(
     _unpatch_blocks(model)
     blocks: dict[nn.Module, Any] = {}
     sharded, report, taken = _under_fsdp(model), PatchReport([], {}), []
+    compression = compression_config(model)
     with torch.no_grad():
         _find_blocks("", model, blocks)
         for name, module in model.named_modules():
@@ -167,7 +173,9 @@ def patch(
                 report.skipped[name] = _FILTERED
                 continue
             try:
-                places = _check_block(module, proof, module in sharded, options, quantize)
+                places = _check_block(
+                    module, proof, module in sharded, options, quantize, compression
+                )
                 taken.append((name, module, proof, places))
             except _REFUSALS as error:
                 report.skipped[name] = str(error)

@@ -8,6 +8,7 @@ GPTQ's activation order scatters a group over the columns, so they are sorted. T
 gathered to suit gate and up, and their rows are sorted to suit down.
 """
 
+import copy
 import importlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -27,15 +28,25 @@ _DATA, _SCALES, _SECONDARY, _ROWS, _COLUMNS = _BUFFERS
 
 
 class _Loan(NamedTuple):
-    """Layers that are sorted to suit one another share one `order`. Others have None."""
+    """Layers that are sorted to suit one another share one `order`. Others have None.
+
+    Only compressed-tensors' layers have a `config`, which says whether the model is expanded.
+    """
 
     recipe: Recipe
     scale_dtype: torch.dtype
     order: object
+    config: Any
+
+
+def compression_config(model: nn.Module) -> Any:
+    """compressed-tensors' part of the config that `save_pretrained` writes, or None."""
+    configs = (getattr(vars(m).get("config"), "quantization_config", None) for m in model.modules())
+    return next(filter(None, (getattr(c, "quantization_config", None) for c in configs)), None)
 
 
 def read_borrowed(layer: Any) -> QuantizedTensor:
-    (recipe, dtype, _), buffers = layer.__dict__[LOAN], layer._buffers
+    (recipe, dtype, _, _), buffers = layer.__dict__[LOAN], layer._buffers
     secondary = buffers.get(_SECONDARY)
     if recipe == "nvfp4":
         secondary = secondary.view(torch.float32)
@@ -96,7 +107,12 @@ def _require_readable(layer: Any, packing: Packing) -> None:
 
 
 def _borrow(
-    layer: Any, scaling: Scaling, rows: Tensor | None, columns: Tensor | None, order: object
+    layer: Any,
+    scaling: Scaling,
+    rows: Tensor | None,
+    columns: Tensor | None,
+    order: object,
+    config: Any,
 ) -> None:
     packing: Any = packing_of(layer)
     codes, stored = getattr(layer, packing.codes).detach(), getattr(layer, packing.scales).detach()
@@ -111,7 +127,7 @@ def _borrow(
     for name, part in zip(_BUFFERS, parts, strict=True):
         if part is not None:
             layer.register_buffer(name, as_integers(part.contiguous()), persistent=False)
-    vars(layer)[LOAN] = _Loan(recipe, scales.dtype, order)
+    vars(layer)[LOAN] = _Loan(recipe, scales.dtype, order, config)
     _replace(layer, packing.codes, codes.new_empty(0))
     _replace(layer, packing.scales, stored.new_empty(0))
     if LOAN_HOOKS in vars(layer):
@@ -122,11 +138,11 @@ def _borrow(
     vars(layer)[LOAN_HOOKS] = [
         layer.register_forward_pre_hook(_before_own_call),
         layer._register_state_dict_hook(_save),
-        layer._register_load_state_dict_pre_hook(_put_back, with_module=True),
+        layer._register_load_state_dict_pre_hook(_before_load, with_module=True),
     ]
 
 
-def borrow_weights(layers: list[Any]) -> None:
+def borrow_weights(layers: list[Any], config: Any) -> None:
     """Of a block's up, perhaps its gate, and its down. Layers that are not packed stay."""
     layers = list(dict.fromkeys(layers))
     if all(LOAN in vars(each) or packing_of(each) is None for each in layers):
@@ -136,6 +152,8 @@ def borrow_weights(layers: list[Any]) -> None:
         _put_back(layer)
         if (packing := packing_of(layer)) is not None:
             _require_readable(layer, packing)
+            if config is None and "weight_packed" in layer._parameters:
+                raise ValueError("its packed weights need their config; patch the whole model")
             scalings[layer] = packing.scaling(layer)
     *inner, down = layers
     columns = {layer: _column_order(layer, scaling) for layer, scaling in scalings.items()}
@@ -151,7 +169,7 @@ def borrow_weights(layers: list[Any]) -> None:
     if rows is not None and inner[0].out_features != len(rows):  # Gate and up are one layer.
         rows = torch.cat([rows, rows + len(rows)])
     for layer, scaling in scalings.items():
-        _borrow(layer, scaling, None if layer is down else rows, columns[layer], order)
+        _borrow(layer, scaling, None if layer is down else rows, columns[layer], order, config)
 
 
 def _as_stored(layer: Any) -> dict[str, Tensor]:
@@ -166,12 +184,44 @@ def _as_stored(layer: Any) -> dict[str, Tensor]:
     }
 
 
+def _expanded_state(layer: Any) -> dict[str, Tensor]:
+    twin = copy.copy(layer)
+    vars(twin).update(
+        _parameters=dict(layer._parameters),
+        _buffers=dict(layer._buffers),
+        _non_persistent_buffers_set=set(layer._non_persistent_buffers_set),
+    )
+    _put_back(twin)
+    twin.quantization_scheme = vars(layer)[LOANED_SCHEME]
+    _expand(twin)
+    state: dict[str, Tensor] = twin.state_dict()
+    return state
+
+
 def _save(layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
-    if LOAN in vars(layer):
-        state.update({prefix + name: each for name, each in _as_stored(layer).items()})
+    """The layer's tensors must be in the form that the saved config states for all of them."""
+    if (loan := vars(layer).get(LOAN)) is None:
+        return
+    tensors = None
+    if LOANED_SCHEME in vars(layer) and loan.config.quantization_status.value == "decompressed":
+        tensors = _expanded_state(layer)
+        for name in [each for each in state if each.startswith(prefix)]:
+            del state[name]
+    state.update({prefix + name: each for name, each in (tensors or _as_stored(layer)).items()})
 
 
-def _put_back(layer: nn.Module, *_: object) -> None:
+def _before_load(layer: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    _put_back(layer)
+    if LOANED_SCHEME in vars(layer) and f"{prefix}weight" in state:
+        layer.quantization_scheme = vars(layer).pop(LOANED_SCHEME)
+        _expand(layer)
+
+
+def _expand(layer: nn.Module) -> None:
+    importlib.import_module("compressed_tensors.compressors").decompress_module(layer)
+
+
+def _put_back(layer: nn.Module) -> None:
     """The hooks stay, since a layer of compressed-tensors has yet to be expanded."""
     if LOAN not in vars(layer):
         return
@@ -198,4 +248,4 @@ def return_weights(model: nn.Module, but_for: Collection[nn.Module] = ()) -> Non
         if LOANED_SCHEME in vars(layer):
             vars(layer)["quantization_scheme"] = vars(layer).pop(LOANED_SCHEME)
             if not hasattr(model, "ct_decompress_hook"):
-                importlib.import_module("compressed_tensors.compressors").decompress_module(layer)
+                _expand(layer)

@@ -64,7 +64,7 @@ def test_compressed_tensors_stays_in_four_bits(device, tmp_path, kind):
     save_compressed(tmp_path, {"_proj": COMPRESSED[kind]}, mlp_bias=True)
     model, stock = load(tmp_path, device_map=device), load(tmp_path, device_map=device)
     block, text = model.model.layers[0].mlp, random_text(model)
-    state, address = copy.deepcopy(block.state_dict()), block.up_proj.weight_packed.data_ptr()
+    address = block.up_proj.weight_packed.data_ptr()
     stock(text)  # This expands it.
     reference = stock.model.layers[0].mlp
     for layer in reference.children():
@@ -83,10 +83,34 @@ def test_compressed_tensors_stays_in_four_bits(device, tmp_path, kind):
     torch.testing.assert_close(found, reference.up_proj.weight.data, rtol=slack, atol=0)
     (x,) = random_inputs(block, width=256)
     assert difference(block(x), run_in_fp32(reference, (x,))) < 8e-3
-    assert_same_state(block, state)
+    assert_same_state(block, reference.state_dict())
 
     tilepipe.unpatch(model)
     assert torch.equal(block.up_proj.weight, reference.up_proj.weight)
+
+
+@pytest.mark.parametrize("has_run", [False, True], ids=["as-loaded", "after-a-call"])
+@pytest.mark.parametrize("kind", COMPRESSED)
+def test_compressed_tensors_saves_what_it_would_unpatched(tmp_path, kind, has_run):
+    """The first call expands the library's other layers, and its config then says so."""
+    save_compressed(tmp_path, {"_proj": COMPRESSED[kind]})
+    model, stock = load(tmp_path), load(tmp_path)
+    report, text = tilepipe.patch(model, strict=True), random_text(model)
+    for each in (model, stock) * has_run:
+        each(text)
+    for name, each in (("ours", model), ("stock", stock)):
+        each.save_pretrained(tmp_path / name)
+    assert_same_state(load(tmp_path / "ours"), load(tmp_path / "stock").state_dict())
+    model(text)
+    assert list(report.calls.values()) == [1 + has_run] * LAYERS
+
+    twin = load(tmp_path)
+    tilepipe.patch(twin)
+    twin(text)
+    twin.load_state_dict(model.state_dict())
+    stock(text)
+    assert_same_state(twin, stock.state_dict())
+    assert twin(text).logits.isfinite().all()
 
 
 def test_compressed_tensors_gets_its_layers_back_as_they_were(tmp_path):
