@@ -97,7 +97,8 @@ MOE: Operation[Tensor] = Operation(
 
 def moe_workspace_size(*arguments: Any, **keywords: Any) -> int:
     """The bytes of `workspace` that serve `moe` with these arguments, or with fewer tokens."""
-    return MOE.lower(MOE.schema.bind("moe_workspace_size", arguments, keywords)).workspace_size()
+    values = MOE.schema.bind("moe_workspace_size", arguments, keywords)
+    return MOE.lower(MOE.cast(values)).workspace_size()
 
 
 def grouped_gemm(

@@ -122,7 +122,8 @@ def _checked(name: str, part: Any, kind: type[Linear | Norm | Mlp | Router]) -> 
 
 
 def _norm_fields(**norms: Norm | None) -> tuple[Any, ...]:
-    weights, settings = [], list[float]()
+    weights = []
+    settings: list[float] = []
     for name, norm in norms.items():
         weights.append(None if norm is None else _checked(name, norm, Norm).weight)
         settings += (0.0, 0.0) if norm is None else (norm.eps, norm.offset)

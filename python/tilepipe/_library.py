@@ -80,6 +80,18 @@ class Operation(Generic[Result]):
         options = checked(self._name, arguments[self._options_place])._native
         return _core.Call(self._signature, arguments, options)
 
+    def cast(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """As autocast would have them in a call."""
+        values = self._named(arguments)
+        if dtype := _autocast.target_dtype(arguments[0], values[self._out]):
+            self._cast_values(values, dtype)
+        return tuple(values.values())
+
+    def _cast_values(self, values: Values, dtype: torch.dtype) -> None:
+        _autocast.cast(values, self._cast, dtype, dtype)
+        if self._fp32:
+            _autocast.cast(values, self._fp32, dtype, torch.float32)
+
     def call(self, *arguments: Any) -> Result:
         """Takes them in the order of the signature. The plain eager call is kept short."""
         x = arguments[0]
@@ -100,9 +112,7 @@ class Operation(Generic[Result]):
         values, term = self._named(arguments), None
         if dtype := _autocast.target_dtype(x, values[self._out]):
             term = self._before_casts(values, dtype) if self._before_casts else None
-            _autocast.cast(values, self._cast, dtype, dtype)
-            if self._fp32:
-                _autocast.cast(values, self._fp32, dtype, torch.float32)
+            self._cast_values(values, dtype)
         if traced:
             result = self._call_operator(values)
         else:

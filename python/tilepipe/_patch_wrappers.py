@@ -84,7 +84,9 @@ def require_plain_forward(layer: Any, name: str) -> None:
         forward = layer._old_forward
     tensors = layer._parameters
     # A call refuses a DTensor, unless the wrapper itself has put the shard in its place.
-    if (wrapper := parallel_wrapper(layer)) and type(tensors.get("weight")).__name__ == "DTensor":
+    if wrapper := parallel_wrapper(layer):
+        if type(tensors.get("weight")).__name__ != "DTensor":
+            raise ValueError(f"{name} is sharded, but is no linear layer; load it on one device")
         forward = wrapper.forward
     is_managed = type(tensors) is not dict and hasattr(tensors, "onload_device")
     if is_managed and str(tensors.onload_device) != str(tensors.offload_device):

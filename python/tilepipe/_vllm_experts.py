@@ -22,6 +22,8 @@ from tilepipe._vllm_weights import probe_size, weight_of
 # Others reorder the weights, or have not been timed against. The CPU's are for tests.
 _KERNELS = ("TritonExperts", "CPUUnquantizedExperts", "CPUExpertsFp8")
 _WITHOUT_DISPATCH = "MoEPrepareAndFinalizeNoDPEPModular"
+# Enough tokens to reach the experts of every rank.
+_FEWEST_COMPARED = 64
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
@@ -107,7 +109,7 @@ def take_experts(config: Any, model: nn.Module, limits: Limits) -> Fates:
             if (kind := _kind_of(layer)) not in objections:
                 # vLLM locks its workspace at the largest size that it has seen, and its largest
                 # batches now come to us. This call sizes it for all those that stay.
-                _compare(layer, config, tokens)
+                _compare(layer, config, max(tokens, _FEWEST_COMPARED))
                 objections[kind] = None
         except Exception as error:  # The engine's kernels may raise anything.
             objections[kind] = reason_of(error)

@@ -69,7 +69,9 @@ class CompiledBlocks:
         if self._routable:
             ends.add(limits.expert_layer_max_tokens)
         self._most_tokens = max(ends, default=0)
-        if config.compilation_config.mode != CompilationMode.VLLM_COMPILE:
+        if config.compilation_config.use_breakable_cudagraph:
+            self._default = "left to vLLM, as it compiles only with VLLM_USE_BREAKABLE_CUDAGRAPH=0"
+        elif config.compilation_config.mode != CompilationMode.VLLM_COMPILE:
             self._default = "left to vLLM, as it does not compile this model piecewise"
         elif not ends:
             self._default = "left to vLLM, as the limit is 0 tokens"

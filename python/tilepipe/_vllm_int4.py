@@ -111,7 +111,7 @@ def taking_int4(fates: Fates) -> Iterator[None]:
     initialize = MPLinearKernel.__init__
 
     def objection(kernel: Any, layer: nn.Module) -> str | None:
-        kind = type(kernel), repr(kernel.config), kernel.w_q_name
+        kind = type(kernel).__name__, repr(kernel.config), kernel.w_q_name
         if kind not in objections:
             try:
                 _recipe_of(kernel.config)

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 
 import pytest
 
@@ -55,7 +54,14 @@ def ask(port, path, body=None):
 def served(model, log):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host=127.0.0.1"]
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.cli.main",
+        "serve",
+        model,
+        "--host=127.0.0.1",
+    ]
     options = OPTIONS | {"port": port, "additional_config": {"tilepipe": SETTINGS}}
     for name, value in options.items():
         flag, text = name.replace("_", "-"), value if isinstance(value, str) else json.dumps(value)

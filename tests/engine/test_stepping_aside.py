@@ -51,6 +51,11 @@ def test_an_engine_that_it_cannot_serve(options, reason, checkpoint):
     assert reason in line_of_an_idle_plugin(checkpoint("qwen3"), enforce_eager=True, **options)
 
 
+def test_breakable_graphs_leave_nothing_to_rewrite(checkpoint, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
+    assert "VLLM_USE_BREAKABLE_CUDAGRAPH=0" in line_of_an_idle_plugin(checkpoint("qwen3"))
+
+
 def test_another_release(checkpoint, monkeypatch):
     monkeypatch.setattr("vllm.__version_tuple__", (0, 99, 0))
     line = line_of_an_idle_plugin(checkpoint("qwen3_moe"), enforce_eager=True)

@@ -56,6 +56,13 @@ def test_one_workspace_serves_fewer_tokens_too(tiled_device):
         assert not torch.equal(workspace, before)
 
 
+def test_the_size_of_a_workspace_follows_autocast(tiled_device):
+    block = random_moe(tiled_device, 9)
+    with torch.autocast(block["x"].device.type, torch.bfloat16):
+        size = tilepipe.moe_workspace_size(**block | {"x": block["x"].float()})
+    assert size == tilepipe.moe_workspace_size(**block)
+
+
 def test_a_workspace_changes_neither_gradients_nor_traces(tiled_device):
     block = random_moe(tiled_device, 9)
     x = block.pop("x").requires_grad_()
