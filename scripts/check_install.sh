@@ -141,6 +141,7 @@ check_cmake() {
   build_sdist
   mapfile -t arguments < <(xargs --no-run-if-empty printf '%s\n' <<<"${CMAKE_ARGS:-}")
   if command -v ninja >/dev/null; then generator=Ninja; fi
+  rm -rf sdist/build  # The wheel's names a Python that is gone.
   cmake -S sdist -B sdist/build -G "$generator" -DTILEPIPE_UNITY_BUILD=ON "${arguments[@]}"
   cmake --build sdist/build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
   cmake -DSOURCE="$work/sdist" -DBUILD="$work/sdist/build" -DCXX="$CXX" \
