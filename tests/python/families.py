@@ -211,6 +211,8 @@ def sweep(cli, families):
             try:
                 torch.manual_seed(0)
                 model = tiny_model(family, unusual)
+                with tempfile.TemporaryDirectory() as name:
+                    model.save_pretrained(name)  # Some cannot be saved at these sizes.
             except Exception as error:
                 print(family, kind, "not built:", repr(error)[:100])
                 counts[kind, "not built"] += 1
