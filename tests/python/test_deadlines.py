@@ -151,7 +151,10 @@ def wait_for_a_slow_tile():
 def test_time_spent_suspended_does_not_count():
     code = "import test_deadlines; test_deadlines.wait_for_a_slow_tile()"
     command = [sys.executable, "-c", code]
-    with subprocess.Popen(command, cwd=Path(__file__).parent, stdout=subprocess.PIPE) as child:
+    # A process group with a stopped member is hung up on if its shell exits meanwhile.
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parent, stdout=subprocess.PIPE, start_new_session=True
+    ) as child:
         assert child.stdout.readline() == b"waiting\n"
         for _ in range(6):
             time.sleep(0.03)
