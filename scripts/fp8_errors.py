@@ -18,7 +18,7 @@ from torch import Tensor
 
 import tilepipe
 from tilepipe import QuantizedTensor
-from tilepipe._recipes import FORMATS, Recipe
+from tilepipe._recipes import FORMATS, Recipe, values_per_byte
 
 SAMPLES = {"GPT-2": "gpt2-layer5", "SmolLM2": "smollm2-layer7"}
 ROLES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "c_fc": "up", "c_proj": "down"}
@@ -74,7 +74,8 @@ def weight_error(layers: Sequence[Layer], convert: Convert) -> str:
 def conversions() -> dict[str, Convert]:
     """By the names that --precision takes."""
     found: dict[str, Convert] = {"bf16": lambda weight: weight}
-    for format, recipe in itertools.product(FORMATS, get_args(Recipe)):
+    recipes = [each for each in get_args(Recipe) if values_per_byte(each) == 1]
+    for format, recipe in itertools.product(FORMATS, recipes):
         name = recipe if format == "e4m3" else f"{recipe}:{format}"
         found[name] = functools.partial(tilepipe.quantize, recipe=recipe, format=format)
     return found
