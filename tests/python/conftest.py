@@ -108,6 +108,12 @@ def _own_random_numbers(request):
     torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
 
 
+@pytest.fixture
+def _inference():
+    with torch.no_grad():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_missed_deadline():
     yield

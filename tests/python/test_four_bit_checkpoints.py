@@ -15,11 +15,7 @@ from library_checkpoints import COMPRESSED, MLP, SAMPLES, compress, sample_resul
 from run_verb import TinyLlama, refusal, relative_error, run_layer
 from tiny_models import HIDDEN, make_model
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("_inference")
 
 
 class Folder:

@@ -24,10 +24,8 @@ GEMMA = "out_proj out_norm norm block_norm next_norm"
 
 
 @pytest.fixture(autouse=True)
-def _inference():
+def _fresh_compiler(_inference):
     torch.compiler.reset()
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture

@@ -37,10 +37,7 @@ from tiny_models import (
 GPTQMODEL_SAMPLES = ["awq", "gptq", "gptq_v2", "gptq_act_order"]
 
 
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("_inference")
 
 
 def load(folder, **keywords):

@@ -20,11 +20,9 @@ def refuse(*_arguments, **_keywords):
 
 
 @pytest.fixture(autouse=True)
-def _inference_without_downloads(monkeypatch):
+def _inference_without_downloads(_inference, monkeypatch):
     """transformers' own FP8 forward would fetch its kernels."""
     monkeypatch.setattr(finegrained_fp8, "fp8_linear", refuse)
-    with torch.no_grad():
-        yield
 
 
 def random_fp8(placeholder, scales_placeholder, device):

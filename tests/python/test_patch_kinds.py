@@ -59,10 +59,7 @@ FAMILIES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("_inference")
 
 
 def make_family(model_type, device="cpu"):

@@ -24,11 +24,7 @@ from tiny_models import (
     random_text,
 )
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("_inference")
 
 
 def device_map(device):

@@ -20,11 +20,7 @@ from tiny_models import (
     random_text,
 )
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("_inference")
 
 
 @pytest.fixture(params=["llama", "olmoe"])

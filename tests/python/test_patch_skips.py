@@ -22,11 +22,7 @@ from tiny_models import (
     randomize,
 )
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("_inference")
 
 
 class Lora(nn.Module):
