@@ -37,8 +37,6 @@ def require_routable(config: Any, block: Any) -> None:
         raise Declined("the ranks add up its result")
     if config.aux_output_config.enable_return_routed_experts:
         raise Declined("the chosen experts are returned")
-    if not moe_runner._USE_LAYERNAME:
-        raise Declined("with VLLM_USE_LAYERNAME=0, vLLM finds a block by counting calls")
     known = runner, gate, shared, getattr(shared, "expert_gate", None)
     if (
         (type(runner), type(runner.routed_experts)) != (moe_runner.MoERunner, RoutedExperts)

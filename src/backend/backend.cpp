@@ -15,7 +15,6 @@ constexpr Backend kCpuBackend{.name = "cpu",
                               .kernel = Kernel::kHopper,
                               .launch = cpu::launch,
                               .multiplies_quantized = true,
-                              .multiplies_four_bits = true,
                               .rivals_cublaslt = true,
                               .has_decode_kernel = true,
                               .needs_first_use_check = false};
@@ -23,7 +22,6 @@ constexpr Backend kHopperBackend{.name = "hopper",
                                  .kernel = Kernel::kHopper,
                                  .launch = gpu::launch_hopper,
                                  .multiplies_quantized = true,
-                                 .multiplies_four_bits = false,
                                  .rivals_cublaslt = true,
                                  .has_decode_kernel = true,
                                  .needs_first_use_check = false};
@@ -31,7 +29,6 @@ constexpr Backend kPortableBackend{.name = "portable",
                                    .kernel = Kernel::kPortable,
                                    .launch = gpu::launch_portable,
                                    .multiplies_quantized = false,
-                                   .multiplies_four_bits = false,
                                    .rivals_cublaslt = false,
                                    .has_decode_kernel = false,
                                    .needs_first_use_check = true};
@@ -56,10 +53,10 @@ Kernel wanted_kernel(Kernel asked) {
   return asked == Kernel::kAuto && is_set ? Kernel::kPortable : asked;
 }
 
-bool takes_quantized(const Execution& execution, bool has_four_bits) {
+bool takes_quantized(const Execution& execution) {
   const Backend& backend = backend_of(execution);
   const Kernel asked = execution.options.kernel;
-  return (has_four_bits ? backend.multiplies_four_bits : backend.multiplies_quantized) &&
+  return backend.multiplies_quantized &&
          (asked == Kernel::kAuto || asked == Kernel::kDecode || asked == backend.kernel);
 }
 
@@ -80,11 +77,12 @@ bool offers_decode(const Execution& execution) {
 
 bool decodes_chain(const Execution& execution, DType dtype, const ChainShape& shape) {
   if (!offers_decode(execution) || !fits_decode(shape)) return false;
-  if (execution.options.kernel == Kernel::kDecode || shape.has(MainLoop::k4Bit)) return true;
-  // Through wgmma, widening loses to the FP8 tensor cores, and MXFP8 has not been timed.
+  if (execution.options.kernel == Kernel::kDecode) return true;
+  // Through wgmma, its widening loses to the Hopper kernel.
   const auto is_quick = [&](const LayerShape& layer) {
     return layer.main_loop == MainLoop::k16Bit ||
-           (layer.main_loop == MainLoop::kFp8 && shape.tokens <= kMostWarpTokens);
+           (layer.main_loop == MainLoop::kFp8 && shape.tokens <= kMostWarpTokens) ||
+           (layer.main_loop == MainLoop::k4Bit && shape.tokens <= kMostFourBitWarpTokens);
   };
   // Hidden activations in FP8 have FP32's range through their scales, which FP16 would lose.
   const auto keeps_range = [&](const LayerShape& layer) {
@@ -102,7 +100,6 @@ bool can_decode(const Experts& experts, const ExpertShape& shape) {
 bool decodes_experts(const Execution& execution, const Experts& experts, const ExpertShape& shape,
                      bool is_in_layer) {
   if (!offers_decode(execution) || !can_decode(experts, shape)) return false;
-  if (shape.chain.has(MainLoop::k4Bit)) return true;
   const DecodeFit& fit = plan_target(execution).machine.decode;
   const bool is_fp8 = traits(shape.chain.main_loop()).is_quantized();
   const int in_layer = is_fp8 ? fit.fp8_expert_layer_tokens : fit.expert_layer_tokens;

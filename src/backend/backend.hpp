@@ -18,8 +18,6 @@ struct Backend {
   void (*launch)(const LaunchRequest& request);
   /// Other back ends get quantised weights expanded.
   bool multiplies_quantized;
-  /// The same for 4-bit weights, outside the decode kernel.
-  bool multiplies_four_bits;
   /// Dense blocks take it by default. Otherwise they take cuBLASLt.
   bool rivals_cublaslt;
   /// Calls with few tokens take the decode kernel instead, by default.
@@ -35,8 +33,8 @@ const Backend& backend_of(const gpu::Properties& card, Kernel asked);
 /// The kernel as asked, except that TILEPIPE_PORTABLE=1 turns kAuto into kPortable.
 Kernel wanted_kernel(Kernel asked);
 
-/// Whether the call's route multiplies quantised weights as they are, outside the decode kernel.
-bool takes_quantized(const Execution& execution, bool has_four_bits);
+/// Whether the call's route multiplies quantised weights as they are.
+bool takes_quantized(const Execution& execution);
 
 /// The kernel, machine and SMs that the call's plans are made for.
 PlanTarget plan_target(const Execution& execution);

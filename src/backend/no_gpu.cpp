@@ -55,6 +55,7 @@ void launch_hopper(const LaunchRequest&) { no_gpu(); }
 void launch_portable(const LaunchRequest&) { no_gpu(); }
 void launch_decode(const DecodeLaunch&) { no_gpu(); }
 Residency decode_residency(int) { no_gpu(); }
+bool has_cublaslt() { return false; }
 std::size_t cublaslt_workspace_size(const Chain&) { return 0; }
 void run_cublaslt(const Chain&, const Execution&, const CublasLtChoice&) { no_gpu(); }
 

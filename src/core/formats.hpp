@@ -17,7 +17,7 @@ enum class MainLoop : std::uint8_t {
   k16Bit,
   kFp8,    ///< FP8 tensor cores. The accumulator is scaled after each K block.
   kMxfp8,  ///< The weights are widened exactly in registers, for the 16-bit tensor cores.
-  k4Bit,   ///< The same with their scales. On a GPU, only the decode kernel has it.
+  k4Bit,   ///< The same for 4-bit codes.
 };
 
 /// What the tensor cores take as the layer's input.
@@ -41,8 +41,6 @@ struct MainLoopTraits {
   int max_tile_width = 0;
   /// If not zero, so many weight rows of a tile take one scale in each K block.
   int rows_per_scale = 0;
-  /// If not zero, a row's scales must be contiguous and start at a multiple of so many bytes.
-  int scale_row_alignment = 0;
   /// The format that stands for the loop in checks and timings on random weights, if it has any.
   Recipe typical_recipe = {};
 
@@ -94,15 +92,14 @@ TILEPIPE_HOST_DEVICE constexpr MainLoopTraits traits(MainLoop loop) {
               .block_k = 128,
               .swapping = Swapping::kAlways,
               .max_tile_width = 128,
-              .scale_row_alignment = 4,
               .typical_recipe = Recipe::kMxfp8};
     case MainLoop::k4Bit:
       return {.name = "4bit",
               .label = "4-bit",
               .weight_bits = 4,
-              .block_k = 256,
+              .block_k = 128,
               .swapping = Swapping::kAlways,
-              .max_tile_width = 128,
+              .max_tile_width = 256,
               .typical_recipe = Recipe::kInt4};
   }
   return {};

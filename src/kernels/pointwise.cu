@@ -1,5 +1,6 @@
 #include "core/activation.hpp"
 #include "core/arithmetic.hpp"
+#include "core/view.hpp"
 #include "kernels/common/add_norm.cuh"
 #include "kernels/common/element.cuh"
 #include "kernels/common/row_pass.cuh"
@@ -8,7 +9,7 @@
 namespace tilepipe::kernels {
 namespace {
 
-constexpr int kPointwiseThreads = 256;
+constexpr int kPointwiseThreads = 128;
 constexpr int kChunkElements = 8;
 
 /// One thread's elements of one row. They stay packed until they are used, so that no operand's
@@ -30,22 +31,21 @@ struct ChunkPlace {
   int count;  ///< Fewer than kChunkElements at the end of an odd row.
 };
 
-/// One thread for each chunk of `matrix`. The last block's spare ones get a row past its end.
-__device__ __forceinline__ ChunkPlace own_position(const Matrix& matrix, std::int64_t row_chunks) {
-  const std::int64_t index = std::int64_t{blockIdx.x} * kPointwiseThreads + threadIdx.x;
-  const std::int64_t row = index / row_chunks;
-  const std::int64_t column = (index - row * row_chunks) * kChunkElements;
+/// One thread for each chunk of `matrix`, and whole blocks for each row. A spare thread's count is
+/// not positive.
+__device__ __forceinline__ ChunkPlace own_position(const Matrix& matrix, Divisor row_blocks) {
+  const int row = static_cast<int>(blockIdx.x) / row_blocks;
+  const std::int64_t block = blockIdx.x - row * row_blocks.value;
+  const std::int64_t column = (block * kPointwiseThreads + threadIdx.x) * kChunkElements;
   return {row, column, static_cast<int>(smaller(matrix.columns - column, kChunkElements))};
 }
 
 template <typename Kernel, typename Operands>
 cudaError_t launch_over(const Matrix& matrix, Kernel kernel, const Operands& operands,
-                        cudaStream_t stream) {
-  const std::int64_t row_chunks = ceil_div(matrix.columns, kChunkElements);
-  const auto blocks = static_cast<unsigned>(ceil_div(matrix.rows * row_chunks, kPointwiseThreads));
-  const cudaLaunchConfig_t launch{
-      .gridDim = dim3(blocks), .blockDim = dim3(kPointwiseThreads), .stream = stream};
-  return cudaLaunchKernelEx(&launch, kernel, operands, row_chunks);
+                        const SmallLaunch& launch) {
+  const int row_blocks =
+      static_cast<int>(ceil_div(matrix.columns, kPointwiseThreads * kChunkElements));
+  return launch(kernel, matrix.rows * row_blocks, kPointwiseThreads, operands, Divisor{row_blocks});
 }
 
 __device__ __forceinline__ bool is_one_access(const void* first, const ChunkPlace& at) {
@@ -90,9 +90,10 @@ __device__ __forceinline__ void store(const Matrix& matrix, const ChunkPlace& at
 
 template <DType kDType, Activation kActivation>
 __global__ void __launch_bounds__(kPointwiseThreads)
-    pointwise(Pointwise operands, std::int64_t row_chunks) {
-  const ChunkPlace at = own_position(operands.out, row_chunks);
-  if (at.row >= operands.out.rows) return;
+    pointwise(Pointwise operands, Divisor row_blocks) {
+  const ChunkPlace at = own_position(operands.out, row_blocks);
+  ptx::wait_and_admit_next_kernel();
+  if (at.count <= 0) return;
 
   const Chunk value = load(operands.value, at);
   const Chunk gate = load(operands.gate, at);
@@ -111,12 +112,40 @@ __global__ void __launch_bounds__(kPointwiseThreads)
   store(operands.out, at, result);
 }
 
+/// The same for the usual gate: whole, aligned chunks, and neither biases nor a clamp. With so
+/// little code it starts a microsecond sooner.
+template <DType kDType, Activation kActivation>
+__global__ void __launch_bounds__(kPointwiseThreads)
+    plain_gate(Pointwise operands, Divisor row_blocks) {
+  const ChunkPlace at = own_position(operands.out, row_blocks);
+  const auto piece = [&](const ConstMatrix& matrix) {
+    return static_cast<const uint4*>(matrix.data) +
+           (at.row * matrix.row_stride + at.column) / kChunkElements;
+  };
+  const uint4* sources[] = {piece(operands.gate), piece(operands.value)};
+  auto* target = const_cast<uint4*>(piece(operands.out));
+  ptx::wait_and_admit_next_kernel();
+  if (at.count <= 0) return;
+  const uint4 gate = __ldcg(sources[0]);
+  const uint4 value = __ldcg(sources[1]);
+  const auto of = [](std::uint32_t gates, std::uint32_t values) {
+    using Element = FixedElement<kDType>;
+    const float2 gating = Element::unpack(gates);
+    const float2 linear = Element::unpack(values);
+    return Element::pack(activate<kActivation>(gating.x) * linear.x,
+                         activate<kActivation>(gating.y) * linear.y);
+  };
+  __stcg(target,
+         {of(gate.x, value.x), of(gate.y, value.y), of(gate.z, value.z), of(gate.w, value.w)});
+}
+
 /// It moves up to 12 bytes for each element, which hides the run-time choice of activation.
 template <DType kDType>
 __global__ void __launch_bounds__(kPointwiseThreads)
-    activation_gradient(ActivationGradient step, std::int64_t row_chunks) {
-  const ChunkPlace at = own_position(step.up, row_chunks);
-  if (at.row >= step.up.rows) return;
+    activation_gradient(ActivationGradient step, Divisor row_blocks) {
+  const ChunkPlace at = own_position(step.up, row_blocks);
+  ptx::wait_and_admit_next_kernel();
+  if (at.count <= 0) return;
 
   const Chunk up = load(step.up, at);
   const Chunk gate = load(step.gate, at);
@@ -139,19 +168,24 @@ __global__ void __launch_bounds__(kPointwiseThreads)
   if (step.wants_hidden) store(step.hidden, at, new_hidden);
 }
 
+/// For each thread. Its time is mostly that of fetching and running its code.
+constexpr int kNormPieces = 2;
+
 template <bool kQuantizes>
 __global__ __launch_bounds__(kRowPassWarps *
                              32) void norm_kernel(DType dtype, const __grid_constant__ RowNorm norm,
                                                   int row_shift) {
   __shared__ float totals[kRowPassWarps];
-  RowPass<AnyElement, kQuantizes>(AnyElement(dtype), norm, blockIdx.x << row_shift, row_shift,
-                                  threadIdx.x / 32, threadIdx.x % 32)
+  ptx::wait_and_admit_next_kernel();
+  RowPass<AnyElement, kQuantizes, kNormPieces>(AnyElement(dtype), norm, blockIdx.x << row_shift,
+                                               row_shift, threadIdx.x / 32, threadIdx.x % 32)
       .run(totals);
 }
 
 __global__ __launch_bounds__(kAddNormWarps * 32) void add_norm_kernel(
     DType dtype, const __grid_constant__ StreamOperands operands) {
   __shared__ AddNormTotals totals;
+  ptx::wait_and_admit_next_kernel();
   AddNormRow(AnyElement(dtype), operands, static_cast<int>(blockIdx.x),
              static_cast<int>(threadIdx.x))
       .run(totals, /*is_poisoned=*/false);
@@ -159,34 +193,44 @@ __global__ __launch_bounds__(kAddNormWarps * 32) void add_norm_kernel(
 
 }  // namespace
 
-cudaError_t launch_add_norm(DType dtype, const AddNorm& operands, cudaStream_t stream) {
-  add_norm_kernel<<<static_cast<unsigned>(operands.input.rows), kAddNormWarps * 32, 0, stream>>>(
-      dtype, describe_stream(operands));
-  return cudaGetLastError();
+cudaError_t launch_add_norm(DType dtype, const AddNorm& operands, const SmallLaunch& launch) {
+  return launch(add_norm_kernel, operands.input.rows, kAddNormWarps * 32, dtype,
+                describe_stream(operands));
 }
 
-cudaError_t launch_norm(DType dtype, const RowNorm& norm, cudaStream_t stream) {
-  // With many rows, a warp for each keeps more loads in flight.
-  const int row_shift = norm.source.rows > 1024 ? 3 : 0;
+cudaError_t launch_norm(DType dtype, const RowNorm& norm, const SmallLaunch& launch) {
+  int row_shift = 0;
+  for (int warps = kRowPassWarps / 2;
+       warps > 0 && warps * 32 * kNormPieces * kPieceValues >= norm.source.columns; warps /= 2) {
+    ++row_shift;
+  }
   const auto blocks = static_cast<unsigned>(ceil_div(norm.source.rows, 1 << row_shift));
   const auto kernel = norm.scales.data != nullptr ? norm_kernel<true> : norm_kernel<false>;
-  kernel<<<blocks, kRowPassWarps * 32, 0, stream>>>(dtype, norm, row_shift);
-  return cudaGetLastError();
+  return launch(kernel, blocks, kRowPassWarps * 32, dtype, norm, row_shift);
 }
 
 cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
-                             cudaStream_t stream) {
+                             const SmallLaunch& launch) {
+  const auto& [value, gate, bias, gate_bias, out, clamp] = operands;
+  const bool is_plain = gate.data != nullptr && bias.data == nullptr && gate_bias.data == nullptr &&
+                        !clamp.is_needed && out.columns % kChunkElements == 0 &&
+                        has_aligned_rows(value) && has_aligned_rows(gate) && has_aligned_rows(out);
   const auto kernel = visit_activation(activation, [&](auto constant) {
-    return dtype == DType::kBFloat16 ? pointwise<DType::kBFloat16, constant.value>
-                                     : pointwise<DType::kFloat16, constant.value>;
+    constexpr Activation kActivation = constant.value;
+    if (dtype == DType::kBFloat16) {
+      return is_plain ? plain_gate<DType::kBFloat16, kActivation>
+                      : pointwise<DType::kBFloat16, kActivation>;
+    }
+    return is_plain ? plain_gate<DType::kFloat16, kActivation>
+                    : pointwise<DType::kFloat16, kActivation>;
   });
-  return launch_over(operands.out, kernel, operands, stream);
+  return launch_over(operands.out, kernel, operands, launch);
 }
 
-cudaError_t launch_activation_gradient(const ActivationGradient& step, cudaStream_t stream) {
+cudaError_t launch_activation_gradient(const ActivationGradient& step, const SmallLaunch& launch) {
   const auto kernel = step.dtype == DType::kBFloat16 ? activation_gradient<DType::kBFloat16>
                                                      : activation_gradient<DType::kFloat16>;
-  return launch_over(step.up, kernel, step, stream);
+  return launch_over(step.up, kernel, step, launch);
 }
 
 }  // namespace tilepipe::kernels

@@ -2,11 +2,10 @@
 // the derivative of the last two.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include "core/activation.hpp"
 #include "core/activation_gradient.hpp"
 #include "core/passes.hpp"
+#include "kernels/small_launch.hpp"
 
 namespace tilepipe::kernels {
 
@@ -22,12 +21,12 @@ struct Pointwise {
 };
 
 cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
-                             cudaStream_t stream);
+                             const SmallLaunch& launch);
 
-cudaError_t launch_activation_gradient(const ActivationGradient& step, cudaStream_t stream);
+cudaError_t launch_activation_gradient(const ActivationGradient& step, const SmallLaunch& launch);
 
-cudaError_t launch_norm(DType dtype, const RowNorm& norm, cudaStream_t stream);
+cudaError_t launch_norm(DType dtype, const RowNorm& norm, const SmallLaunch& launch);
 
-cudaError_t launch_add_norm(DType dtype, const AddNorm& operands, cudaStream_t stream);
+cudaError_t launch_add_norm(DType dtype, const AddNorm& operands, const SmallLaunch& launch);
 
 }  // namespace tilepipe::kernels

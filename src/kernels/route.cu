@@ -189,20 +189,15 @@ const void* route_function() {
   return reinterpret_cast<const void*>(&route_kernel);
 }
 
-cudaError_t launch_route(const Choices& choices, const ExpertSchedule& schedule, bool starts_early,
-                         cudaStream_t stream) {
+cudaError_t launch_route(const Choices& choices, const ExpertSchedule& schedule,
+                         const SmallLaunch& launch) {
   const int slots = schedule.tokens * schedule.top_k;
   const int blocks = route_blocks(slots);
-  cudaLaunchAttribute dependent{};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(kRouteThreads), 0,
-                                  stream,       &dependent,          starts_early ? 1U : 0U};
   const RouteWork work{
       choices, schedule, {schedule.top_k}, {schedule.tile_rows}, ceil_div(slots, blocks)};
   const cudaError_t status =
-      blocks > 1 ? cudaLaunchKernelEx(&config, count_kernel, work) : cudaSuccess;
-  return status != cudaSuccess ? status : cudaLaunchKernelEx(&config, route_kernel, work);
+      blocks > 1 ? launch(count_kernel, blocks, kRouteThreads, work) : cudaSuccess;
+  return status != cudaSuccess ? status : launch(route_kernel, blocks, kRouteThreads, work);
 }
 
 }  // namespace tilepipe::kernels

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <cuda_runtime_api.h>
-
+#include "kernels/small_launch.hpp"
 #include "plan/ragged_schedule.hpp"
 
 namespace tilepipe::kernels {
@@ -9,8 +8,8 @@ namespace tilepipe::kernels {
 /// For cudaFuncGetAttributes.
 const void* route_function();
 
-/// As route() on the host. Only code from PTX for sm_90 or later may start early.
-cudaError_t launch_route(const Choices& choices, const ExpertSchedule& schedule, bool starts_early,
-                         cudaStream_t stream);
+/// As route() on the host.
+cudaError_t launch_route(const Choices& choices, const ExpertSchedule& schedule,
+                         const SmallLaunch& launch);
 
 }  // namespace tilepipe::kernels

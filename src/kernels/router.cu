@@ -35,6 +35,7 @@ __global__ __launch_bounds__(kRouterThreads,
   const int quarter = threadIdx.x % 4;
   const std::int64_t first_token = std::int64_t{blockIdx.x} * kLogitTile;
   const int first_expert = blockIdx.y * kLogitTile;
+  ptx::wait_and_admit_next_kernel();
   float acc[kOctets / 2][kOctets][4] = {};
 #pragma unroll 2
   for (std::int64_t k = warp * kLogitTile; k < product.x.columns; k += kRouterWarps * kLogitTile) {
@@ -84,6 +85,7 @@ __global__ __launch_bounds__(kRouterThreads,
 __global__ __launch_bounds__(kRouterThreads) void choice_kernel(
     const __grid_constant__ ExpertChoice choice) {
   const int token = blockIdx.x * kRouterWarps + threadIdx.x / 32;
+  ptx::wait_and_admit_next_kernel();
   if (token >= choice.tokens) return;
   choose_experts<kMaxRoutedExperts>(choice, token, threadIdx.x % 32, /*is_poisoned=*/false);
 }
@@ -91,6 +93,7 @@ __global__ __launch_bounds__(kRouterThreads) void choice_kernel(
 /// A block for each token.
 __global__ __launch_bounds__(kRouterThreads) void gated_sum_kernel(
     const __grid_constant__ GatedSum sum) {
+  ptx::wait_and_admit_next_kernel();
   const AnyElement element(sum.dtype);
   const std::int64_t token = blockIdx.x;
   const float share = sigmoid(sum.logits.data[token * sum.logits.stride]);
@@ -108,23 +111,20 @@ __global__ __launch_bounds__(kRouterThreads) void gated_sum_kernel(
 
 }  // namespace
 
-cudaError_t launch_router_step(const LogitProduct& product, cudaStream_t stream) {
+cudaError_t launch_router_step(const LogitProduct& product, const SmallLaunch& launch) {
   const dim3 blocks(ceil_div(product.x.rows, kLogitTile),
                     ceil_div(product.weight.rows, kLogitTile));
   const auto kernel = product.dtype == DType::kBFloat16 ? logit_kernel<DType::kBFloat16>
                                                         : logit_kernel<DType::kFloat16>;
-  kernel<<<blocks, kRouterThreads, 0, stream>>>(product);
-  return cudaGetLastError();
+  return launch(kernel, blocks, kRouterThreads, product);
 }
 
-cudaError_t launch_router_step(const ExpertChoice& choice, cudaStream_t stream) {
-  choice_kernel<<<ceil_div(choice.tokens, kRouterWarps), kRouterThreads, 0, stream>>>(choice);
-  return cudaGetLastError();
+cudaError_t launch_router_step(const ExpertChoice& choice, const SmallLaunch& launch) {
+  return launch(choice_kernel, ceil_div(choice.tokens, kRouterWarps), kRouterThreads, choice);
 }
 
-cudaError_t launch_router_step(const GatedSum& sum, cudaStream_t stream) {
-  gated_sum_kernel<<<static_cast<unsigned>(sum.out.rows), kRouterThreads, 0, stream>>>(sum);
-  return cudaGetLastError();
+cudaError_t launch_router_step(const GatedSum& sum, const SmallLaunch& launch) {
+  return launch(gated_sum_kernel, sum.out.rows, kRouterThreads, sum);
 }
 
 }  // namespace tilepipe::kernels

@@ -42,13 +42,10 @@ StoredWeights random_quantized(Operands& operands, Quantization kind, std::int64
   const ScaleGrid grid = scale_grid(kind.recipe, rows, columns);
   const WideType scale_type =
       format.scale_type == ScaleType::kWide ? wide_type(operands.dtype) : WideType::kFloat32;
-  const std::int64_t scale_stride =
-      round_up(grid.columns,
-               std::max(1, traits(format.main_loop).scale_row_alignment / format.scale_bytes()));
   Buffer bytes(device, count * rows * stride);
-  Buffer scales(device, count * grid.rows * scale_stride * format.scale_bytes(scale_type));
+  Buffer scales(device, count * grid.rows * grid.columns * format.scale_bytes(scale_type));
   Quantized out{{bytes.data(), count, rows, columns / packed, rows * stride, stride},
-                {kind.recipe, kind.format, scales.data(), scale_stride, 1, grid.rows * scale_stride,
+                {kind.recipe, kind.format, scales.data(), grid.columns, 1, grid.rows * grid.columns,
                  scale_type}};
   operands.inputs.insert(operands.inputs.end(), {bytes, scales});
   const auto seed = static_cast<std::uint32_t>(operands.inputs.size());

@@ -72,9 +72,8 @@ SearchSpace chain_search_space(DType dtype, const ChainShape& shape, const Execu
       .cache_key = {shape}};
   if (!decodes_chain(execution, dtype, shape)) return space;
   SearchSpace decode = decode_search_space(shape, execution);
-  // A winner must not make a call round its activations, or dequantise its weights.
-  if (kernel == Kernel::kAuto && !traits(shape.main_loop()).quantizes_activations() &&
-      !shape.has(MainLoop::k4Bit)) {
+  // A winner must not make a call round its activations.
+  if (kernel == Kernel::kAuto && !traits(shape.main_loop()).quantizes_activations()) {
     decode.plans.insert(decode.plans.end(), space.plans.begin(), space.plans.end());
     decode.cublaslt = space.cublaslt;
   }

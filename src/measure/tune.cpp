@@ -34,13 +34,10 @@ void refuse_unless_tunable(const ChainShape& shape, const Execution& execution, 
     refuse(kOperation, "a layer takes {} tokens from width {} to {}, but no size may be zero",
            shape.tokens, layer.inputs, layer.outputs);
   }
-  const bool has_four_bits = shape.has(MainLoop::k4Bit);
-  if (traits(shape.main_loop()).is_quantized() && !takes_quantized(execution, has_four_bits) &&
-      !(offers_decode(execution) && fits_decode(shape))) {
+  if (traits(shape.main_loop()).is_quantized() && !takes_quantized(execution)) {
     refuse(kOperation,
-           "the weights are quantised, but only the {} kernel multiplies them as they are; "
-           "this route dequantises them, so tune 16-bit weights of their shape",
-           has_four_bits ? "decode" : "Hopper");
+           "the weights are quantised, but only the Hopper kernel multiplies them as they are; "
+           "this route dequantises them, so tune 16-bit weights of their shape");
   }
   if (execution.device.is_cpu()) {
     refuse(kOperation, "the device is the CPU, but only calls on a GPU can be tuned");

@@ -105,7 +105,7 @@ class ShardLayout {
     const Recipe recipe = whole.scales.recipe;
     const auto [row_shift, column_shift] = fp8::shifts_of(recipe);
     const auto [rows, columns] = scale_grid(recipe, rows_, shard_.inputs.size());
-    const Matrix target = take_scales(arena_, recipe, rows, columns);
+    const Matrix target{arena_.take(rows * columns * bytes_per_scale(recipe)), rows, columns};
     gather(scale_view(weight, whole), blocks_of(shard_.inputs, column_shift), target,
            bytes_per_scale(recipe), row_shift);
     return {{recipe, whole.scales.format, target.data, target.row_stride, 1, 0}};

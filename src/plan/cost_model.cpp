@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <limits>
 #include <vector>
 
@@ -280,6 +281,26 @@ double predict_us(const KernelSpec& kernel, const Machine& machine, const PlanSh
     schedule = make_schedule(all, banded, first_layer, layer_count);
   }
   return Playback(kernel, machine, schedule, costs).run(give_up_us);
+}
+
+double predict_cublaslt_us(const Machine& machine, const ChainShape& shape) {
+  const LibraryFit& fit = machine.cublaslt;
+  const auto tokens = static_cast<double>(shape.tokens);
+  double total_us = 0;
+  for (const LayerShape& layer : shape.layers()) {
+    const auto bytes = static_cast<double>(layer.weight_bytes());
+    const double memory_us = transfer_us(bytes, machine.dram_gb_per_s);
+    const double arithmetic_us = 2 * tokens * bytes / kElementBytes / (fit.tflops * 1e6);
+    total_us += fit.launch_us + std::pow(std::pow(memory_us, fit.sharpness) +
+                                             std::pow(arithmetic_us, fit.sharpness),
+                                         1 / fit.sharpness);
+    if (!layer.gated &&
+        (layer.activation == Activation::kIdentity || layer.activation == Activation::kGeluTanh))
+      continue;
+    const auto values = static_cast<double>(layer.weight_rows() + layer.outputs);
+    total_us += fit.pass_us + transfer_us(tokens * values * kElementBytes, fit.pass_gb_per_s);
+  }
+  return total_us;
 }
 
 }  // namespace tilepipe

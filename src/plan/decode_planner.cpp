@@ -80,11 +80,6 @@ class DecodeModel {
   int tokens_;
 };
 
-struct TimedPlan {
-  double time_us;
-  Plan plan;
-};
-
 /// For each size of cluster, improves one stage at a time. Calls `visit` with every plan it tries.
 void search_decode(const ChainShape& shape, const Machine& machine, const Residency& clusters,
                    const auto& visit) {
@@ -123,13 +118,16 @@ struct DecodeKey {
 Plan choose_decode_plan(const ChainShape& shape, const Machine& machine,
                         const Residency& clusters) {
   static PlanMemo<DecodeKey> memo;
-  return memo.find_or({shape, clusters}, machine, [&] {
-    std::optional<TimedPlan> best;
-    search_decode(shape, machine, clusters, [&](const TimedPlan& trial) {
-      if (!best || trial.time_us < best->time_us) best = trial;
-    });
-    return best.value().plan;
-  });
+  return memo
+      .find_or({shape, clusters}, machine,
+               [&] {
+                 std::optional<TimedPlan> best;
+                 search_decode(shape, machine, clusters, [&](const TimedPlan& trial) {
+                   if (!best || trial.time_us < best->time_us) best = trial;
+                 });
+                 return best.value();
+               })
+      .plan;
 }
 
 std::vector<Plan> ranked_decode_plans(const ChainShape& shape, const Machine& machine,

@@ -82,7 +82,7 @@ DecodeStageSchedule decode_tiling(const LayerShape& layer, int tile_width) {
   stage.outputs = static_cast<int>(layer.outputs);
   stage.inputs = static_cast<int>(layer.inputs);
   stage.tiles = ceil_div(stage.outputs, stage.tile_columns);
-  stage.block_k = block_k(layer.main_loop);
+  stage.block_k = decode_block_k(layer.main_loop);
   stage.steps = ceil_div(stage.inputs, stage.step_columns());
   return stage;
 }

@@ -23,6 +23,13 @@ inline constexpr int kPanelRows = 64;
 /// With more tokens, FP8 weights go through wgmma: each warp's own loads of the tokens would cost
 /// more than its waits.
 inline constexpr int kMostWarpTokens = 32;
+/// The same for 4-bit weights, whose steps have twice the columns.
+inline constexpr int kMostFourBitWarpTokens = 16;
+
+/// The columns of a panel, whose rows have 128 bytes in any format.
+TILEPIPE_HOST_DEVICE constexpr int decode_block_k(MainLoop main_loop) {
+  return kBlockRowBytes * 8 / traits(main_loop).weight_bits;
+}
 
 /// The tokens of the kernel that serves so many.
 constexpr int decode_width(int tokens) {

@@ -26,7 +26,9 @@ TaskCost hopper_task_cost(const Machine& machine, const Schedule& schedule, int 
                           const LayerShape& layer) {
   const StageSchedule& tiles = schedule.stages[stage];
   const StagePlan& plan = tiles.plan;
-  const double width = tiles.product_width;
+  const double width = traits(schedule.main_loop).widens_weights()
+                           ? widened_width(widened_width_number(tiles.product_width))
+                           : tiles.product_width;
   const double tokens = static_cast<double>(schedule.tokens) / schedule.row_tiles;
   const int row_bytes = traits(schedule.main_loop).weight_row_bytes();
   const double weight_bytes = plan.tile_width * row_bytes;

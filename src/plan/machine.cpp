@@ -30,6 +30,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LoopFit, block_us, width_us, piece_us, hand_o
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PortableFit, block_16x128_us, block_64x128_us, block_128x128_us,
                                    block_128x256_us, task_us, hand_over_us, sm_dram_gb_per_s,
                                    partial_gb_per_s, prefetch_kib, large_l2_sms)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LibraryFit, launch_us, tflops, sharpness, pass_us, pass_gb_per_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DecodeFit, step_us, warp_step_us, warpgroup_step_us,
                                    shared_port_us, input_kib_us, task_us, token_us, flag_us,
                                    block_us, sm_dram_gb_per_s, prefetch_share, wave_overlap,
@@ -49,6 +50,7 @@ void for_each_section(auto& machine, const auto& visit) {
   visit("planning", machine.planning);
   visit("portable", machine.portable);
   visit("decode", machine.decode);
+  visit("cublaslt", machine.cublaslt);
   for (const MainLoop loop : kMainLoops)
     visit(traits(loop).name, machine.main_loops[static_cast<int>(loop)]);
   if (machine.links) visit("links", *machine.links);

@@ -112,6 +112,19 @@ struct DecodeFit {
   friend bool operator==(const DecodeFit&, const DecodeFit&) = default;
 };
 
+/// cuBLASLt's route for 16-bit blocks. It is fitted to tell when that beats the Hopper kernel's
+/// predicted time, so it shares that model's bias.
+struct LibraryFit {
+  double launch_us = 0;  ///< For each GEMM.
+  double tflops = 0;
+  double sharpness = 0;  ///< The norm that joins a GEMM's times for its bytes and its arithmetic.
+  /// The pass for an activation that its epilogue lacks.
+  double pass_us = 0;
+  double pass_gb_per_s = 0;
+
+  friend bool operator==(const LibraryFit&, const LibraryFit&) = default;
+};
+
 struct Machine {
   std::string name;
   int sms = 0;
@@ -145,11 +158,12 @@ struct Machine {
   /// The share that is lost of the time which a stage's last wave leaves to the next stage.
   double overlap_loss = 0;
 
-  /// A file may leave out any figure of these four, which then is the H100's.
+  /// A file may leave out any figure of these five, which then is the H100's.
   PlanFit planning = {};
   std::array<LoopFit, kMainLoops.size()> main_loops = {};
   PortableFit portable = {};
   DecodeFit decode = {};
+  LibraryFit cublaslt = {};
 
   std::optional<Interconnect> links = std::nullopt;
 

@@ -40,6 +40,20 @@ TILEPIPE_HOST_DEVICE constexpr int token_row_bytes(MainLoop main_loop) {
   return traits(main_loop).token_row_bytes();
 }
 
+/// The loops that widen weights are built for these tokens in a tile. The last two fit 512 and
+/// 1024 tokens with little to spare, and leave the ring three K blocks.
+TILEPIPE_HOST_DEVICE constexpr int widened_width(int number) {
+  return number == 0 ? 16 : number <= 4 ? 32 * number : 32 * number + 16;
+}
+inline constexpr int kWidestWidened = 6;
+
+/// The first that holds so many tokens, or else the last.
+TILEPIPE_HOST_DEVICE constexpr int widened_width_number(int tokens) {
+  int number = 0;
+  for (int each = 0; each < kWidestWidened; ++each) number += tokens > widened_width(each) ? 1 : 0;
+  return number;
+}
+
 inline std::int64_t k_blocks(const LayerShape& layer) {
   return ceil_div(layer.inputs, block_k(layer.main_loop));
 }
@@ -99,6 +113,11 @@ struct Plan {
   friend bool operator==(const Plan&, const Plan&) = default;
 };
 
+struct TimedPlan {
+  double time_us;  ///< As predicted.
+  Plan plan;
+};
+
 inline int tile_columns(const StagePlan& stage, const LayerShape& layer) {
   return layer.gated ? stage.tile_width / 2 : stage.tile_width;
 }
@@ -134,11 +153,11 @@ inline bool can_swap(const LayerShape& layer) {
          (!layer.gated || (layer.outputs % 8 == 0 && !layer.scattered_gate));
 }
 
-/// The most tokens in a tile of a swapped plan.
+/// The most tokens in a tile of a swapped plan. Experts and links count in tiles of kTileRows.
 inline int widest_token_tile(const ChainShape& shape) {
-  constexpr int kMostTokenBytes = 32 * 1024;  // Of a K block. More would leave too short a ring.
   const MainLoopTraits loop = traits(shape.main_loop());
-  const int widest = smaller(loop.max_tile_width, kMostTokenBytes / loop.token_row_bytes());
+  const int most = shape.layers().front().link == Link::kNone ? loop.max_tile_width : kTileRows;
+  const int widest = loop.widens_weights() ? widened_width(widened_width_number(most)) : most;
   return static_cast<int>(smaller(round_up(shape.tokens, kTokenWidthStep), widest));
 }
 

@@ -16,14 +16,14 @@ namespace tilepipe {
 template <typename Key>
 class PlanMemo {
  public:
-  Plan find_or(const Key& key, const Machine& machine, const auto& search) {
+  TimedPlan find_or(const Key& key, const Machine& machine, const auto& search) {
     std::unique_lock lock(mutex_);
     const Entry entry{key, std::ranges::find(machines_, machine) - machines_.begin()};
     if (entry.second == std::ssize(machines_)) machines_.push_back(machine);
     if (const auto found = plans_.find(entry); found != plans_.end()) return found->second;
 
     lock.unlock();  // A search takes up to a millisecond.
-    const Plan plan = search();
+    const TimedPlan plan = search();
     lock.lock();
     if (plans_.size() >= kMostPlans) plans_.clear();
     plans_.emplace(entry, plan);
@@ -41,7 +41,7 @@ class PlanMemo {
 
   std::mutex mutex_;
   std::vector<Machine> machines_;
-  std::unordered_map<Entry, Plan, Hash> plans_;
+  std::unordered_map<Entry, TimedPlan, Hash> plans_;
 };
 
 }  // namespace tilepipe

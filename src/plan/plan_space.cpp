@@ -7,6 +7,8 @@ namespace {
 
 // A shorter piece of K costs more to hand over than it takes to multiply.
 constexpr int kFewestPieceBlocks = 4;
+// With a shorter K, a narrow tile takes DRAM less time than a task takes to set up and finish.
+constexpr int kFewestNarrowBlocks = 8;
 
 /// Then wide tiles and clusters save no traffic to speak of, and long tasks end further apart.
 bool is_dram_bound(const PlanShape& shape, const PlanFit& fit) {
@@ -75,8 +77,9 @@ std::vector<StagePlan> PlanSpace::stages(const Plan& layout, int index) const {
   // a measurement.
   const bool only_halves = is_ragged && !is_for_tuning;
   const bool any_width = is_ragged && is_for_tuning;
+  const bool is_short = is_ragged && k_blocks(layer) < kFewestNarrowBlocks;
   const bool is_narrow =
-      layout.is_swapped() || (is_dram_bound(shape, machine.planning) && !any_width);
+      layout.is_swapped() || (is_dram_bound(shape, machine.planning) && !any_width && !is_short);
   const int step = layout.is_swapped() ? kTileRows : tile_width_step(layer);
   // A split's partials fit the workspace only for few tokens, so no split suits every count.
   const int most_splits =

@@ -16,11 +16,6 @@ constexpr double kClearGain = 0.98;
 /// Improves one stage at a time. For tuning it remembers every whole plan that it tries.
 class Search {
  public:
-  struct Scored {
-    double time_us;
-    Plan plan;
-  };
-
   Search(const PlanShape& shape, const PlanTarget& target, const Constraints& constraints,
          bool is_for_tuning)
       : machine_(target.machine),
@@ -33,10 +28,10 @@ class Search {
   [[nodiscard]] const PlanSpace& space() const { return space_; }
 
   /// Sorted by predicted time. Ties keep the order of the search, so the choice is reproducible.
-  std::vector<Scored> run() {
+  std::vector<TimedPlan> run() {
     for (const Plan& layout : space_.layouts()) search(layout);
     if (scored_.empty()) throw InvalidArgument("tilepipe: the problem has too many tiles to plan");
-    std::ranges::stable_sort(scored_, {}, &Scored::time_us);
+    std::ranges::stable_sort(scored_, {}, &TimedPlan::time_us);
     return std::move(scored_);
   }
 
@@ -108,7 +103,7 @@ class Search {
   int layers_;
   bool overlaps_;
   std::array<std::vector<StagePlan>, kMaxLayers> choices_;
-  std::vector<Scored> scored_;
+  std::vector<TimedPlan> scored_;
 };
 
 struct PlanKey {
@@ -126,12 +121,12 @@ struct PlanKey {
 
 }  // namespace
 
-Plan choose_plan(const Workload& workload, const PlanTarget& target,
-                 const Constraints& constraints) {
+TimedPlan choose_timed_plan(const Workload& workload, const PlanTarget& target,
+                            const Constraints& constraints) {
   static PlanMemo<PlanKey> memo;
   const PlanKey key{plan_shape(workload), &target.kernel, target.sms, constraints};
   return memo.find_or(key, target.machine, [&] {
-    return Search(key.shape, target, constraints, /*is_for_tuning=*/false).run().front().plan;
+    return Search(key.shape, target, constraints, /*is_for_tuning=*/false).run().front();
   });
 }
 
@@ -149,8 +144,8 @@ std::vector<Plan> ranked_plans(const Workload& workload, const PlanTarget& targe
   Search search(shape, target, constraints, /*is_for_tuning=*/true);
   add(chosen);
   std::ranges::for_each(search.space().variants(chosen), add);
-  const std::vector<Search::Scored> ranked = search.run();
-  std::ranges::for_each(ranked, add, &Search::Scored::plan);
+  const std::vector<TimedPlan> ranked = search.run();
+  std::ranges::for_each(ranked, add, &TimedPlan::plan);
   // On few SMs the search finds few tilings.
   for (std::size_t i = 0; i < ranked.size() && std::ssize(plans) < count; ++i) {
     std::ranges::for_each(search.space().variants(ranked[i].plan), add);

@@ -24,8 +24,12 @@ struct Constraints {
 };
 
 /// The plan with the lowest predicted time. It is remembered, so a repeated call is quick.
-Plan choose_plan(const Workload& workload, const PlanTarget& target,
-                 const Constraints& constraints = {});
+TimedPlan choose_timed_plan(const Workload& workload, const PlanTarget& target,
+                            const Constraints& constraints = {});
+inline Plan choose_plan(const Workload& workload, const PlanTarget& target,
+                        const Constraints& constraints = {}) {
+  return choose_timed_plan(workload, target, constraints).plan;
+}
 
 /// Up to `count` different plans worth measuring, choose_plan()'s first.
 std::vector<Plan> ranked_plans(const Workload& workload, const PlanTarget& target, int count,

@@ -1,6 +1,7 @@
 #include "program/chain_parts.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/view.hpp"
 
@@ -14,10 +15,25 @@ bool must_expand(const Layer& layer, bool takes_quantized) {
                         layer.gate_scales->scales.format != layer.scales->scales.format);
 }
 
+namespace {
+
+/// A thread of the Hopper kernel reads the groups of a gate's row and of up's in the same way.
+bool has_unlike_groups(const Layer& layer) {
+  if (!layer.gate_scales || !traits(layer.main_loop()).widens_weights()) return false;
+  const auto layout = [](const ConstScales& scales) {
+    return std::tuple(scales.recipe, scales.scale_type, scales.column_stride,
+                      scales.secondary.data == nullptr ? -1 : scales.secondary.column_stride);
+  };
+  return layout(layer.gate_scales->scales) != layout(layer.scales->scales);
+}
+
+}  // namespace
+
 bool is_one_part(const Chain& chain, bool takes_quantized) {
   const MainLoop first = chain.layers().front().main_loop();
   return std::ranges::all_of(chain.layers(), [&](const Layer& layer) {
-    return layer.main_loop() == first && !must_expand(layer, takes_quantized);
+    return layer.main_loop() == first && !must_expand(layer, takes_quantized) &&
+           !has_unlike_groups(layer);
   });
 }
 
@@ -25,7 +41,8 @@ ChainParts cut_into_parts(const Chain& chain, bool takes_quantized, Arena& arena
   ChainParts parts{{}, {chain}};
   parts.chains.back().layer_count = 0;
   for (Layer layer : chain.layers()) {
-    if (must_expand(layer, takes_quantized)) expand(layer, chain.dtype, arena, parts.expansions);
+    if (must_expand(layer, takes_quantized) || has_unlike_groups(layer))
+      expand(layer, chain.dtype, arena, parts.expansions);
     if (Chain& before = parts.chains.back();
         before.layer_count > 0 && before.layers().back().main_loop() != layer.main_loop()) {
       const Matrix between = arena.take_matrix(chain.x.rows, layer.inputs());

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/view.hpp"
+#include "plan/cost_model.hpp"
 #include "program/chain_parts.hpp"
 #include "program/lowering.hpp"
 
@@ -21,8 +22,21 @@ bool asks_for_own_kernel(const Options& options) {
 bool Lowering::takes(const Tuned& winner) const {
   const Options& options = execution_.options;
   const auto* plan = std::get_if<Plan>(&winner);
-  if (plan == nullptr) return !asks_for_own_kernel(options) && !overrides_.ignores_tuned_cublaslt;
+  if (plan == nullptr) return !asks_for_own_kernel(options) && !overrides_.avoids_cublaslt;
   return !plan->is_decode && options.kernel != Kernel::kCublasLt;
+}
+
+Tuned Lowering::quicker_route(const ChainShape& shape) const {
+  const Options& options = execution_.options;
+  // The model of cuBLASLt is for the whole GPU.
+  const bool may_leave = !execution_.device.is_cpu() && shape.main_loop() == MainLoop::k16Bit &&
+                         options.pipelined && !options.max_sms && !overrides_.needs_own_kernel() &&
+                         takes(gpu::CublasLtChoice{});
+  if (!may_leave) return plan_for(shape);
+  const PlanTarget target = plan_target(execution_);
+  const auto [time_us, plan] = choose_timed_plan(shape, target);
+  const bool leaves = predict_cublaslt_us(target.machine, shape) < time_us && gpu::has_cublaslt();
+  return leaves ? Tuned(gpu::CublasLtChoice{}) : Tuned(plan);
 }
 
 void Lowering::add(const Chain& chain) {
@@ -35,7 +49,7 @@ void Lowering::add(const Chain& chain) {
       return add_decode(chain.dtype, *plan, decode_stages(chain, *plan, arena_));
   }
 
-  const bool keeps_quantized = takes_quantized(execution_, chain.has(MainLoop::k4Bit));
+  const bool keeps_quantized = takes_quantized(execution_);
   if (is_one_part(chain, keeps_quantized)) return add_part(chain);
   const ChainParts parts = cut_into_parts(chain, keeps_quantized, arena_);
   dequantizes_ |= !parts.expansions.empty();
@@ -44,7 +58,7 @@ void Lowering::add(const Chain& chain) {
   for (const Chain& part : parts.chains) {
     if (!is_empty(part.out)) add_part(part);
     rewind(shared);
-    overrides_ = {.ignores_tuned_cublaslt = overrides_.ignores_tuned_cublaslt};
+    overrides_ = {.avoids_cublaslt = overrides_.avoids_cublaslt};
   }
 }
 
@@ -62,7 +76,7 @@ void Lowering::add_part(const Chain& chain) {
   if (winner && !takes(*winner)) winner.reset();
   const Tuned choice = winner                 ? *winner
                        : defaults_to_cublaslt ? Tuned(gpu::CublasLtChoice{})
-                                              : Tuned(plan_for(shape));
+                                              : quicker_route(shape);
 
   // Fewer tokens may take the other route, so the workspace must hold either.
   const Arena shared = arena_;

@@ -64,9 +64,6 @@ void stage_weights(Experts& experts, std::vector<Copy>& copies, Arena& arena) {
     const auto stage = [&](ConstMatrix& weight, std::int64_t& stride) {
       stride = stage_weight(weight, bytes, copies, arena, experts.count, stride);
     };
-    // Up's rows come last, so its scales include the gate's.
-    stage_scales(layer.weight, layer.scales, copies, arena, experts.count);
-    if (layer.scales && layer.gate_scales) layer.gate_scales->scales = layer.scales->scales;
     if (is_read_transposed(layer) && is_aligned_stack(experts.count, strides.weight, bytes))
       continue;
     stage(layer.weight, strides.weight);

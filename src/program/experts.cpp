@@ -56,8 +56,7 @@ void Lowering::add(const Experts& experts) {
   if (const auto plan = decode_plan_for(experts.chain.dtype, few))
     return add_decode(experts.chain.dtype, *plan, decode_stages(experts, *plan, arena_));
 
-  const StagedExperts staged = stage_operands(
-      experts, takes_quantized(execution_, experts.chain.has(MainLoop::k4Bit)), arena_);
+  const StagedExperts staged = stage_operands(experts, takes_quantized(execution_), arena_);
   dequantizes_ |= !staged.expansions.empty();
   add_each(staged.expansions);
   add_each(staged.before);

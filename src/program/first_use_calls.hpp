@@ -7,10 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "backend/cpu/quantize.hpp"
 #include "core/number_format.hpp"
-#include "core/quantization.hpp"
-#include "core/quantized_weight.hpp"
 #include "program/prepared_call.hpp"
 
 namespace tilepipe {
@@ -99,94 +96,6 @@ struct PortableCalls {
   std::int32_t* ids;
   Experts experts;
   std::vector<Chain> groups;
-};
-
-/// Between them the calls take each width of the decode kernel with each type of scale, and no size
-/// is a multiple of a step.
-struct FourBitCalls {
-  static constexpr std::array kTokenCounts{3, 11, 27, 50};
-  static constexpr std::int64_t kHidden = 288;
-  static constexpr std::int64_t kInner = 352;
-  static constexpr int kExperts = 3;
-
-  FourBitCalls(DType dtype, void* memory) : arena(memory) {
-    const Matrix all_x = arena.take_matrix(kTokenCounts.back(), kHidden);
-    ids = static_cast<std::int32_t*>(arena.take(sizeof(std::int32_t) * all_x.rows));
-    const auto weight = [&](Recipe recipe, std::int64_t count, std::int64_t rows,
-                            std::int64_t columns) {
-      const std::int64_t values = count * rows * columns;
-      const ConstMatrices source{arena.take(values * kElementBytes), count, rows, columns};
-      const Matrices bytes{arena.take(values / 2), count, rows, columns / 2};
-      Scales scales{.recipe = recipe, .data = arena.take(values / 8)};
-      if (recipe == Recipe::kInt4Group64) scales.scale_type = wide_type(dtype);
-      if (recipe == Recipe::kInt4Group64 || recipe == Recipe::kNvfp4)
-        scales.secondary.data = arena.take(values / 32);
-      conversions.push_back({wide_type(dtype), source, {bytes, with_strides(scales, bytes)}});
-      return conversions.back().out;
-    };
-    const auto first = [](const Quantized& all) {
-      return ConstMatrix{all.bytes.data, all.bytes.rows, all.bytes.columns};
-    };
-    const Quantized gate = weight(Recipe::kInt4Group64, 1, kInner, kHidden);
-    const Quantized up = weight(Recipe::kNvfp4, 1, kInner, kHidden);
-    const Quantized down = weight(Recipe::kMxfp4, 1, kHidden, kInner);
-    const Quantized gate_up = weight(Recipe::kInt4, kExperts, 2 * kInner, kHidden);
-    const Quantized downs = weight(Recipe::kNvfp4, kExperts, kHidden, kInner);
-
-    for (const int tokens : kTokenCounts) {
-      const ConstMatrix x{all_x.data, tokens, kHidden, all_x.row_stride};
-      const auto out = [&] {
-        return outs.emplace_back(
-            Matrix{arena.take(tokens * kHidden * kElementBytes), tokens, kHidden});
-      };
-      blocks.push_back(make_chain(MlpArguments{.dtype = dtype,
-                                               .x = x,
-                                               .up = first(up),
-                                               .down = first(down),
-                                               .activation = Activation::kSilu,
-                                               .gate = first(gate),
-                                               .out = out(),
-                                               .up_scales = up.scales,
-                                               .gate_scales = gate.scales,
-                                               .down_scales = down.scales}));
-      if (dtype != DType::kBFloat16) continue;
-      experts.push_back(make_experts({.dtype = dtype,
-                                      .x = x,
-                                      .gate_up = gate_up.bytes,
-                                      .down = downs.bytes,
-                                      .expert_ids = {ids, tokens, 1},
-                                      .expert_weights = {x.data, tokens, 1},
-                                      .out = out(),
-                                      .gate_up_scales = gate_up.scales,
-                                      .down_scales = downs.scales}));
-    }
-  }
-
-  /// For the host's copy.
-  void fill() const {
-    fill_with_normals(blocks[0].dtype, blocks[0].x.data, arena);
-    for (int token = 0; token < kTokenCounts.back(); ++token) ids[token] = token % kExperts;
-    std::ranges::for_each(conversions, cpu::quantize);
-  }
-
-  [[nodiscard]] std::size_t workspace_bytes(const Execution& execution) const {
-    const std::size_t bytes = workspace_size(blocks.back(), execution);
-    return experts.empty() ? bytes : std::max(bytes, workspace_size(experts.back(), execution));
-  }
-
-  void run_all(const Execution& execution, const std::optional<Probe>& probe) const {
-    for (const Chain& block : blocks) run(block, execution, {.probe = probe});
-    for (const Experts& each : experts) run(each, execution);
-  }
-
-  [[nodiscard]] std::vector<Matrix> outputs() const { return outs; }
-
-  Arena arena;
-  std::int32_t* ids;
-  std::vector<QuantizeArguments> conversions;
-  std::vector<Chain> blocks;
-  std::vector<Experts> experts;
-  std::vector<Matrix> outs;
 };
 
 }  // namespace tilepipe

@@ -19,11 +19,10 @@ namespace {
 constexpr double kFirstUseErrorLimit = 8e-3;
 
 /// Runs the calls on the operands that `host` holds, and leaves their results there.
-template <typename Calls>
 void run_first_use(DType dtype, const Buffer& host, Execution execution,
                    const std::optional<Probe>& probe) {
   const Device device = execution.device;
-  const Calls on_host(dtype, host.data());
+  const PortableCalls on_host(dtype, host.data());
   const std::size_t workspace_bytes = on_host.workspace_bytes(execution);
   if (device.is_cpu()) {
     const Buffer workspace(device, workspace_bytes);
@@ -42,7 +41,7 @@ void run_first_use(DType dtype, const Buffer& host, Execution execution,
   execution.stream = stream.get();
   execution.workspace = {static_cast<std::byte*>(memory.data()) + host.bytes(), workspace_bytes};
   gpu::copy_on_stream(memory.data(), host.data(), host.bytes(), stream.get());
-  Calls(dtype, memory.data()).run_all(execution, probe);
+  PortableCalls(dtype, memory.data()).run_all(execution, probe);
   gpu::copy_on_stream(host.data(), memory.data(), host.bytes(), stream.get());
 }
 
@@ -59,20 +58,21 @@ double relative_distance(DType dtype, const Matrix& result, const Matrix& expect
   return std::sqrt(distance / size);
 }
 
-template <typename Calls>
-double error_of(Device device, const Options& options, const std::optional<Probe>& probe) {
+}  // namespace
+
+double first_use_error(Device device, const Options& options, const std::optional<Probe>& probe) {
   const gpu::CurrentDevice current(device.gpu);
   alignas(256) static char anywhere;  // It is never touched, but operands may not be null.
   double worst = 0;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-    const Buffer expected(Device::cpu(), Calls(dtype, &anywhere).arena.bytes_needed());
+    const Buffer expected(Device::cpu(), PortableCalls(dtype, &anywhere).arena.bytes_needed());
     Buffer result(Device::cpu(), expected.bytes());
-    Calls(dtype, expected.data()).fill();
+    PortableCalls(dtype, expected.data()).fill();
     result.upload(expected.data(), expected.bytes());
-    run_first_use<Calls>(dtype, expected, {}, std::nullopt);
-    run_first_use<Calls>(dtype, result, {.device = device, .options = options}, probe);
-    const auto wanted = Calls(dtype, expected.data()).outputs();
-    const auto got = Calls(dtype, result.data()).outputs();
+    run_first_use(dtype, expected, {}, std::nullopt);
+    run_first_use(dtype, result, {.device = device, .options = options}, probe);
+    const auto wanted = PortableCalls(dtype, expected.data()).outputs();
+    const auto got = PortableCalls(dtype, result.data()).outputs();
     for (std::size_t i = 0; i < got.size(); ++i) {
       const double error = relative_distance(dtype, got[i], wanted[i]);
       if (std::isnan(error)) return error;
@@ -82,9 +82,13 @@ double error_of(Device device, const Options& options, const std::optional<Probe
   return worst;
 }
 
-/// Each kernel has verdicts of its own.
-template <Kernel kKernel>
-void require_right_kernel(Device device, std::string_view called, std::string_view remedy) {
+void check_first_use(const Program& program) {
+  const auto step = std::ranges::find_if(program, [](const ProgramStep& each) {
+    const auto* launch = std::get_if<KernelLaunch>(&each.action);
+    return launch != nullptr && launch->backend->needs_first_use_check;
+  });
+  if (step == program.end()) return;
+  const Device device = step->device;
   struct Verdict {
     std::once_flag is_known;
     double error = 0;
@@ -97,36 +101,13 @@ void require_right_kernel(Device device, std::string_view called, std::string_vi
     is_checking = true;
     const std::unique_ptr<bool, void (*)(bool*)> reset(&is_checking,
                                                        [](bool* flag) { *flag = false; });
-    verdict.error = first_use_error(device, {.kernel = kKernel});
+    verdict.error = first_use_error(device, {.kernel = Kernel::kPortable});
   });
   if (verdict.error < kFirstUseErrorLimit) return;
   throw DeviceError(
-      fmt::format("tilepipe: the {} kernel failed its check on {}, with a relative error of "
-                  "{:.1e}; {}",
-                  called, gpu::properties(device.gpu).name, verdict.error, remedy));
-}
-
-}  // namespace
-
-double first_use_error(Device device, const Options& options, const std::optional<Probe>& probe) {
-  return options.kernel == Kernel::kDecode ? error_of<FourBitCalls>(device, options, probe)
-                                           : error_of<PortableCalls>(device, options, probe);
-}
-
-void check_first_use(const Program& program) {
-  for (const ProgramStep& step : program) {
-    const auto* launch = std::get_if<KernelLaunch>(&step.action);
-    if (launch != nullptr && launch->backend->needs_first_use_check) {
-      return require_right_kernel<Kernel::kPortable>(
-          step.device, launch->backend->name,
-          "all operations but moe can run with kernel='cublaslt'");
-    }
-    const auto* decode = std::get_if<DecodeKernelLaunch>(&step.action);
-    if (decode != nullptr && !step.device.is_cpu() && decode->request->has_four_bits()) {
-      return require_right_kernel<Kernel::kDecode>(
-          step.device, "4-bit decode", "kernel='hopper' dequantises the weights instead");
-    }
-  }
+      fmt::format("tilepipe: the portable kernel failed its check on {}, with a relative error of "
+                  "{:.1e}; all operations but moe can run with kernel='cublaslt'",
+                  gpu::properties(device.gpu).name, verdict.error));
 }
 
 }  // namespace tilepipe

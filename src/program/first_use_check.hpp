@@ -7,9 +7,8 @@
 
 namespace tilepipe {
 
-/// The worst relative error of a few small calls of every operation, against the CPU back end. For
-/// the decode kernel they have 4-bit weights. It waits for no stream but its own, so another may be
-/// being captured.
+/// The worst relative error of a few small calls of every operation, against the CPU back end. It
+/// waits for no stream but its own, so another may be being captured.
 double first_use_error(Device device, const Options& options,
                        const std::optional<Probe>& probe = std::nullopt);
 

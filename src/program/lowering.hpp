@@ -21,8 +21,10 @@ struct Overrides {
   std::optional<int> workers = std::nullopt;
   /// Moves the signal state to this epoch before the call.
   std::optional<std::uint32_t> epoch = std::nullopt;
-  /// For a workspace that was sized before cuBLASLt won a tuning.
-  bool ignores_tuned_cublaslt = false;
+  /// For a workspace that was sized for a call on which cuBLASLt did not win.
+  bool avoids_cublaslt = false;
+
+  [[nodiscard]] bool needs_own_kernel() const { return plan || probe || workers || epoch; }
 };
 
 /// How a call runs. For one of several launches, this describes the first.
@@ -97,6 +99,8 @@ class Lowering {
                                                 bool would_decode = false) const;
   /// Whether the options allow a winner on another route than the decode kernel.
   [[nodiscard]] bool takes(const Tuned& winner) const;
+  /// The planner's choice, or cuBLASLt where the options allow it and it is predicted to win.
+  [[nodiscard]] Tuned quicker_route(const ChainShape& shape) const;
   void note_route(Route route);
 
   /// Lets the next steps use the workspace from `mark` on again.

@@ -40,10 +40,7 @@ Experts with_tokens(Experts experts, std::int64_t tokens) {
 std::size_t workspace_size(const Work& work, const Execution& execution) {
   const PreparedCall prepared(work, execution);
   const std::size_t own = prepared.workspace_bytes();
-  const Route route = prepared.route();
-  // With fewer tokens, such a call stays on its kernel. The other would need room to dequantise.
-  const bool stays = route.plan && route.plan->is_decode && route.shape.chain.has(MainLoop::k4Bit);
-  if (!offers_decode(execution) || (stays && !execution.device.is_cpu())) return own;
+  if (!offers_decode(execution)) return own;
   const auto on_both_kernels = [&](const auto& call, std::int64_t tokens) {
     const auto few = with_tokens(call, std::min<std::int64_t>(tokens, kMaxDecodeTokens));
     const auto bytes_on = [&](const auto& each, Kernel kernel) {
@@ -103,7 +100,7 @@ void run(const Work& work, const Execution& execution, const Overrides& override
   if (call.workspace_bytes() > execution.workspace.bytes) {
     // The caller may have sized its workspace before this shape was tuned, or for more tokens.
     Overrides untuned = overrides;
-    untuned.ignores_tuned_cublaslt = true;
+    untuned.avoids_cublaslt = true;
     call = PreparedCall(work, execution, untuned);
   }
   call.run(execution.workspace, execution.stream);

@@ -39,19 +39,6 @@ void copy_stack(ConstMatrix source, int count, std::int64_t stride, const Matrix
   }
 }
 
-int scale_row_alignment(Recipe recipe) {
-  return traits(traits(recipe).main_loop).scale_row_alignment;
-}
-
-bool has_readable_rows(const ConstScales& scales, int count) {
-  const int alignment = scale_row_alignment(scales.recipe);
-  const std::int64_t bytes = bytes_per_scale(scales.recipe);
-  return alignment == 0 ||
-         (scales.column_stride == 1 && scales.row_stride * bytes % alignment == 0 &&
-          (count == 1 || scales.matrix_stride * bytes % alignment == 0) &&
-          reinterpret_cast<std::intptr_t>(scales.data) % alignment == 0);
-}
-
 }  // namespace
 
 Matrix copy_in(const ConstMatrix& source, std::vector<Copy>& copies, Arena& arena) {
@@ -86,32 +73,10 @@ std::int64_t stage_weight(ConstMatrix& weight, std::int64_t element_bytes,
   return weight.rows * all.row_stride;
 }
 
-void stage_scales(const ConstMatrix& weight, std::optional<WeightScales>& given,
-                  std::vector<Copy>& copies, Arena& arena, int count) {
-  if (!given || has_readable_rows(given->scales, count)) return;
-  ConstScales& scales = given->scales;
-  const ConstMatrix source = scale_view(weight, *given);
-  const Matrix all = take_scales(arena, scales.recipe, count * source.rows, source.columns);
-  copy_stack(source, count, count == 1 ? 0 : scales.matrix_stride, all,
-             bytes_per_scale(scales.recipe), copies);
-  scales = {
-      scales.recipe, scales.format, all.data, all.row_stride, 1, source.rows * all.row_stride};
-}
-
 void stage_weights(Layer& layer, std::vector<Copy>& copies, Arena& arena) {
   if (is_read_transposed(layer)) return;
   stage_weight(layer.weight, storage_bytes(layer.scales), copies, arena);
-  stage_scales(layer.weight, layer.scales, copies, arena);
-  if (!layer.gate) return;
-  stage_weight(*layer.gate, storage_bytes(layer.gate_scales), copies, arena);
-  stage_scales(*layer.gate, layer.gate_scales, copies, arena);
-}
-
-Matrix take_scales(Arena& arena, Recipe recipe, std::int64_t rows, std::int64_t columns) {
-  const std::int64_t bytes = bytes_per_scale(recipe);
-  const std::int64_t row_bytes =
-      round_up(columns * bytes, std::max(1, scale_row_alignment(recipe)));
-  return {arena.take(rows * row_bytes), rows, columns, row_bytes / bytes};
+  if (layer.gate) stage_weight(*layer.gate, storage_bytes(layer.gate_scales), copies, arena);
 }
 
 RowNorm take_row_pass(Arena& arena, const ConstMatrix& x, MainLoop main_loop) {

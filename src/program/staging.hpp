@@ -36,18 +36,11 @@ std::int64_t stage_weight(ConstMatrix& weight, std::int64_t element_bytes,
                           std::vector<Copy>& copies, Arena& arena, int count = 1,
                           std::int64_t stride = 0);
 
-/// Gives their scales, if they have any, rows that the main loop can read.
-void stage_scales(const ConstMatrix& weight, std::optional<WeightScales>& given,
-                  std::vector<Copy>& copies, Arena& arena, int count = 1);
-
-/// Both of those for a dense layer, unless it is read transposed.
+/// The same for a dense layer, unless it is read transposed.
 void stage_weights(Layer& layer, std::vector<Copy>& copies, Arena& arena);
 
 /// The same for every expert.
 void stage_weights(Experts& experts, std::vector<Copy>& copies, Arena& arena);
-
-/// Room for scales with such rows.
-Matrix take_scales(Arena& arena, Recipe recipe, std::int64_t rows, std::int64_t columns);
 
 /// Plans the pass that gives `x` to a layer with that main loop.
 RowNorm take_row_pass(Arena& arena, const ConstMatrix& x, MainLoop main_loop);

@@ -6,6 +6,7 @@
 
 #include "backend/cuda/cublaslt_library.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "backend/cuda/small_launch.hpp"
 #include "backend/gpus.hpp"
 #include "core/activation.hpp"
 #include "core/number_format.hpp"
@@ -122,8 +123,12 @@ cublasStatus_t matmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, const vo
 
 }  // namespace
 
+kernels::SmallLaunch gpu::small_launch(const Execution& execution) {
+  return {execution.stream, /*starts_early=*/false};
+}
+
 cudaError_t kernels::launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
-                                      cudaStream_t /*stream*/) {
+                                      const SmallLaunch& /*launch*/) {
   ++gpu::host_gpu().pointwise_passes;
   const auto& [value, gate, bias, gate_bias, out, clamp] = operands;
   for (std::int64_t i = 0; i < out.rows; ++i) {

@@ -163,7 +163,6 @@ TEST(PortablePlans, AreSoundForAnyShapeAndGpu) {
 
 TEST(FirstUseCheck, PassesRightResultsAndFailsALostTile) {
   EXPECT_LT(first_use_error(Device::cpu(), {}), 5e-3);
-  EXPECT_LT(first_use_error(Device::cpu(), {.kernel = Kernel::kDecode}), 5e-3);
   EXPECT_FALSE(first_use_error(Device::cpu(), {.timeout_s = 0.01, .on_timeout = OnTimeout::kNan},
                                Probe{.dropped_ticket = 0}) < 1);
   EXPECT_THROW(check(), TimeoutError);

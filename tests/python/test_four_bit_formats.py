@@ -89,10 +89,8 @@ def test_ties_of_e2m1_go_to_the_even_code(device):
 
 @pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4"])
 def test_values_that_the_format_holds_are_kept(device, recipe):
-    source = torch.tensor(E2M1 * 2, device=device) * torch.tensor(
-        [[448.0], [7], [0.875]], device=device
-    )
-    source = source if recipe == "nvfp4" else source / 7
+    scales = [448.0, 7, 0.875] if recipe == "nvfp4" else [64.0, 1, 0.125]
+    source = torch.outer(torch.tensor(scales), torch.tensor(E2M1 * 2)).to(device)
     assert_same_values(tilepipe.quantize(source, recipe).dequantize(), source)
 
 

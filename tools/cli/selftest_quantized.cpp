@@ -11,10 +11,6 @@ namespace {
 
 constexpr const char* kDequantizes = "this route dequantises the weights";
 
-bool multiplies(const Execution& execution, const BlockSpec& spec) {
-  return takes_quantized(execution, spec.shape.has(MainLoop::k4Bit));
-}
-
 /// Every recipe, and those with blocks of scales in the second encoding too.
 std::vector<Quantization> checked_kinds() {
   std::vector<Quantization> kinds;
@@ -35,7 +31,7 @@ void judge(const Candidate& candidate, std::string_view what, Verdict& verdict) 
 
 Verdict with_token_counts(const Execution& execution, const BlockSpec& spec,
                           const std::vector<std::int64_t>& counts) {
-  Verdict verdict{.fallback_reason = multiplies(execution, spec) ? "" : kDequantizes};
+  Verdict verdict{.fallback_reason = takes_quantized(execution) ? "" : kDequantizes};
   for (const std::int64_t tokens : counts) {
     BlockSpec sized = spec;
     sized.shape.tokens = tokens;
@@ -47,7 +43,7 @@ Verdict with_token_counts(const Execution& execution, const BlockSpec& spec,
 
 /// Any of the first plans may be what the tuner picks.
 Verdict with_other_plans(const Execution& execution, const BlockSpec& spec, int count) {
-  if (!multiplies(execution, spec)) return {.why_skipped = kDequantizes};
+  if (!takes_quantized(execution)) return {.why_skipped = kDequantizes};
   Harness harness(random_operation(execution.device, spec));
   Verdict verdict;
   for (const Plan& plan : ranked_plans(spec.shape, plan_target(execution), count))
@@ -57,7 +53,7 @@ Verdict with_other_plans(const Execution& execution, const BlockSpec& spec, int 
 
 /// A tile that is read before its scales are published then holds NaN.
 Verdict with_late_tiles(const Execution& execution, const BlockSpec& spec) {
-  if (!multiplies(execution, spec)) return {.why_skipped = kDequantizes};
+  if (!takes_quantized(execution)) return {.why_skipped = kDequantizes};
   Harness harness(random_operation(execution.device, spec));
   const Plan plan = harness.describe(execution.options).route.plan.value_or(Plan{});
   Verdict verdict;

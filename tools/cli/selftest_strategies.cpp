@@ -150,8 +150,7 @@ class StrategyRunner {
     Options options = options_;  // A parallel block does not follow TILEPIPE_PORTABLE.
     if (options.kernel == Kernel::kAuto) options.kernel = Kernel::kHopper;
     for (int member = 0; spec.quantization && member < devices_.size(); ++member) {
-      if (!takes_quantized({.device = devices_.device(member), .options = options},
-                           /*has_four_bits=*/false))
+      if (!takes_quantized({.device = devices_.device(member), .options = options}))
         return {.why_skipped = "these devices dequantise their weights"};
     }
     CallChecker& checker = checkers_.try_emplace(problem, devices_.device(), spec).first->second;

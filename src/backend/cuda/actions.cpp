@@ -2,10 +2,12 @@
 #include "backend/cuda/backend.hpp"
 #include "backend/cuda/peers.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "backend/cuda/small_launch.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/exchange.hpp"
 #include "kernels/pointwise.hpp"
 #include "kernels/quantize.hpp"
+#include "kernels/route.hpp"
 #include "kernels/router.hpp"
 
 namespace tilepipe::gpu {
@@ -18,7 +20,7 @@ void run(const Action& action, const Execution& execution) {
   };
   const auto route = [&](const auto& step) {
     const RelaxedCapture relaxed;
-    require(kernels::launch_router_step(step, stream), "routing tokens");
+    require(kernels::launch_router_step(step, small_launch(execution)), "routing tokens");
   };
   std::visit(
       Overloaded{
@@ -34,21 +36,25 @@ void run(const Action& action, const Execution& execution) {
             require(kernels::launch_copy(each, stream), "copying an operand");
           },
           [&](const RowPass& each) {
-            require(kernels::launch_norm(each.dtype, each.operands, stream), "launching the norm");
+            require(kernels::launch_norm(each.dtype, each.operands, small_launch(execution)),
+                    "launching the norm");
           },
           [&](const StreamPass& each) {
-            require(kernels::launch_add_norm(each.dtype, each.operands, stream),
+            require(kernels::launch_add_norm(each.dtype, each.operands, small_launch(execution)),
                     "launching the norm");
           },
           [&](const LogitProduct& each) { route(each); },
           [&](const ExpertChoice& each) { route(each); },
           [&](const GatedSum& each) { route(each); },
-          [&](const ExpertSort& each) { sort_by_expert(each, execution); },
+          [&](const ExpertSort& each) {
+            require(kernels::launch_route(each.choices, each.schedule, small_launch(execution)),
+                    "sorting tokens by expert");
+          },
           [&](const QuantizeArguments& each) { convert(each); },
           [&](const DequantizeArguments& each) { convert(each); },
           [&](const ActivationGradient& each) {
             const RelaxedCapture relaxed;
-            require(kernels::launch_activation_gradient(each, stream),
+            require(kernels::launch_activation_gradient(each, small_launch(execution)),
                     "differentiating the activation");
           },
           [&](const Entry& each) {

@@ -9,6 +9,7 @@
 #include "backend/cuda/portable_parameters.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "backend/cuda/signal_pool.hpp"
+#include "backend/cuda/small_launch.hpp"
 #include "backend/gpus.hpp"
 #include "core/refuse.hpp"
 #include "kernels/copy.hpp"
@@ -67,21 +68,21 @@ class GpuState {
   }
 
   /// As portable_kernel().
-  bool route_starts_early() {
-    std::call_once(has_route_, [&] {
+  bool small_kernels_start_early() {
+    std::call_once(has_small_kernels_, [&] {
       const RelaxedCapture relaxed;
       cudaFuncAttributes attributes{};
       require(cudaFuncGetAttributes(&attributes, kernels::route_function()), "loading the sort");
-      route_starts_early_ = waits_for_earlier_kernels(attributes);
+      small_kernels_start_early_ = waits_for_earlier_kernels(attributes);
     });
-    return route_starts_early_;
+    return small_kernels_start_early_;
   }
 
  private:
   std::mutex residency_mutex_;
   Residency residency_ = {};
-  std::once_flag has_route_;
-  bool route_starts_early_ = false;
+  std::once_flag has_small_kernels_;
+  bool small_kernels_start_early_ = false;
   std::once_flag has_portable_;
   PortableKernel portable_;
 };
@@ -172,11 +173,8 @@ void launch_prepared(const LaunchRequest& request, const void* kernel,
 
 }  // namespace
 
-void sort_by_expert(const ExpertSort& sort, const Execution& execution) {
-  require(
-      kernels::launch_route(sort.choices, sort.schedule,
-                            state_of(execution.device.gpu).route_starts_early(), execution.stream),
-      "sorting tokens by expert");
+kernels::SmallLaunch small_launch(const Execution& execution) {
+  return {execution.stream, state_of(execution.device.gpu).small_kernels_start_early()};
 }
 
 void launch_hopper(const LaunchRequest& request) {

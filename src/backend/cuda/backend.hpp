@@ -13,6 +13,5 @@ void launch_portable(const LaunchRequest& request);
 void launch_decode(const DecodeLaunch& request);
 /// With the whole GPU. It need not be current.
 Residency decode_residency(int ordinal);
-void sort_by_expert(const ExpertSort& sort, const Execution& execution);
 
 }  // namespace tilepipe::gpu

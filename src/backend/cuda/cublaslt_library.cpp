@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 
+#include "backend/cuda/cublaslt_route.hpp"
 #include "tilepipe/errors.hpp"
 
 namespace tilepipe::gpu {
@@ -55,6 +56,18 @@ CublasLt load() {
 const CublasLt& cublaslt() {
   static const CublasLt functions = load();
   return functions;
+}
+
+bool has_cublaslt() {
+  static const bool loads = [] {
+    try {
+      cublaslt();
+      return true;
+    } catch (const DeviceError&) {
+      return false;
+    }
+  }();
+  return loads;
 }
 
 cublasLtHandle_t cublaslt_handle(int ordinal) {

@@ -6,6 +6,7 @@
 
 #include "backend/cuda/cublaslt_gemm.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "backend/cuda/small_launch.hpp"
 #include "core/arena.hpp"
 #include "core/slice.hpp"
 #include "kernels/pointwise.hpp"
@@ -112,7 +113,7 @@ struct LayerRun {
   void multiply(const Gemm& gemm) const { run_gemm(gemm, execution, candidate, gemm_workspace); }
 
   void pointwise(const kernels::Pointwise& operands) const {
-    require(kernels::launch_pointwise(dtype, layer.activation, operands, execution.stream),
+    require(kernels::launch_pointwise(dtype, layer.activation, operands, small_launch(execution)),
             "launching the activation");
   }
 };

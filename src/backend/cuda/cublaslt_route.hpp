@@ -19,4 +19,7 @@ using CublasLtChoice = std::array<int, kMaxLayers>;
 std::size_t cublaslt_workspace_size(const Chain& chain);
 void run_cublaslt(const Chain& chain, const Execution& execution, const CublasLtChoice& choice);
 
+/// Whether the library can be loaded.
+bool has_cublaslt();
+
 }  // namespace tilepipe::gpu

@@ -1,5 +1,6 @@
 #include "backend/cuda/decode_launch.hpp"
 
+#include "backend/cuda/group_scales.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "backend/cuda/tensor_map.hpp"
 #include "core/quantized_weight.hpp"
@@ -53,20 +54,20 @@ struct StageMapper {
     const int slots = stage.stacking == Stacking::kInputs
                           ? most_active_experts(shape_of(request.experts->operands))
                           : 1;
-    return make_stacked_map(rows, slots, tokens * rows.row_stride, tokens, kElementBytes);
+    return make_stacked_map(rows, slots, tokens * rows.row_stride, tokens, decode::kBoxColumns,
+                            kElementBytes);
   }
 
   [[nodiscard]] CUtensorMap weight(const ConstMatrix& first,
                                    std::int64_t ExpertStrides::*stride) const {
     const std::int64_t bytes = traits(stage.layer.main_loop()).storage_bytes();
-    if (!request.experts) {
-      return make_tensor_map(first, tiling.panel_rows, static_cast<int>(kBlockRowBytes / bytes),
-                             bytes, Fetch::kTwoBoxes);
-    }
+    const auto columns = static_cast<int>(kBlockRowBytes / bytes);
+    if (!request.experts)
+      return make_tensor_map(first, tiling.panel_rows, columns, bytes, Fetch::kTwoBoxes);
     const Experts& experts = request.experts->operands;
     return make_stacked_map(first, stage.stacking == Stacking::kNone ? 1 : experts.count,
                             experts.strides[stage.stacking == Stacking::kInputs].*stride,
-                            tiling.panel_rows, bytes, Fetch::kTwoBoxes);
+                            tiling.panel_rows, columns, bytes, Fetch::kTwoBoxes);
   }
 
   void gate(CUtensorMap& map, decode::GateOperands& operands) const {
@@ -84,22 +85,6 @@ decode::StackOperands describe_stack(const Experts& experts, int index) {
           .gate_row = layer.gate_scales.value_or(WeightScales{}).first_row,
           .up_row = up_row,
           .row_step = row_step};
-}
-
-decode::FourBitWeight describe_groups(const std::optional<WeightScales>& weight) {
-  if (main_loop_of(weight) != MainLoop::k4Bit) return {};
-  const ConstScales& scales = weight->scales;
-  const FormatTraits format = traits(scales.recipe);
-  const auto describe = [&](const auto& array, std::int64_t bytes) -> decode::GroupArray {
-    if (array.data == nullptr) return {};
-    return {
-        static_cast<const std::uint8_t*>(array.data) + weight->first_row * array.row_stride * bytes,
-        static_cast<std::uint32_t>(weight->row_step * array.row_stride * bytes),
-        static_cast<std::uint32_t>(array.column_stride * bytes), array.matrix_stride * bytes};
-  };
-  return {describe(scales, bytes_per_scale(scales)),
-          describe(scales.secondary, format.secondary_bytes()), format.column_shift(),
-          format.scale_type, scales.scale_type};
 }
 
 }  // namespace
@@ -158,10 +143,10 @@ decode::FourBitOperands describe_four_bits(const DecodeLaunch& request) {
   int gemms = 0;
   for (const DecodeStage& stage : request.stages) {
     if (!stage.is_gemm()) continue;
-    operands.weights[gemms++] = describe_groups(stage.layer.scales);
+    operands.weights[gemms++] = describe_groups(stage.layer.scales, stage.layer.inputs());
     if (!stage.layer.gate) continue;
     (stage.stacking == Stacking::kNone ? operands.gate : operands.expert_gate) =
-        describe_groups(stage.layer.gate_scales);
+        describe_groups(stage.layer.gate_scales, stage.layer.inputs());
   }
   return operands;
 }

@@ -2,8 +2,10 @@
 
 #include <array>
 #include <functional>
+#include <variant>
 
 #include "backend/cuda/common_parameters.hpp"
+#include "backend/cuda/group_scales.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "backend/cuda/tensor_map.hpp"
 #include "tilepipe/errors.hpp"
@@ -18,7 +20,7 @@ using kernels::OperationKind;
 
 int block_bytes_of(const Schedule& schedule, const StageSchedule& stage) {
   return schedule.token_box_rows * schedule.token_row_bytes +
-         stage.plan.tile_width * kBlockRowBytes;
+         stage.plan.tile_width * traits(schedule.main_loop).weight_row_bytes();
 }
 
 /// For boxes of one swizzled row of a layer's input.
@@ -118,11 +120,14 @@ struct StageDescriber {
     const auto map_of = [&](const ConstMatrix& weight, std::int64_t expert_stride) {
       const ConstMatrix stored = transposed ? weight.transposed() : weight;
       const int box_rows = transposed ? kBlockK : rows;
-      const std::int64_t bytes = traits(schedule.main_loop).storage_bytes();
-      return experts != nullptr
-                 ? make_stacked_map(stored, experts->count, expert_stride, box_rows, bytes)
-                 : make_tensor_map(stored, box_rows, static_cast<int>(kBlockRowBytes / bytes),
-                                   bytes);
+      const MainLoopTraits loop = traits(schedule.main_loop);
+      const int bytes = loop.storage_bytes();
+      const int columns = loop.weight_row_bytes() / bytes;
+      const Fetch fetch =
+          loop.weight_row_bytes() < kBlockRowBytes ? Fetch::kHalfBoxes : Fetch::kOneBox;
+      return experts != nullptr ? make_stacked_map(stored, experts->count, expert_stride, box_rows,
+                                                   columns, bytes, fetch)
+                                : make_tensor_map(stored, box_rows, columns, bytes, fetch);
     };
     operands.weight_layout = layer.gate ? WeightLayout::kGateThenUp : WeightLayout::kPlain;
     if (transposed) operands.weight_layout = WeightLayout::kTransposed;
@@ -217,10 +222,17 @@ void describe_scales(const LaunchRequest& request, hopper::ScaleOperands<kMaxLay
     const Layer& layer = bound.chain.layers()[number];
     if (layer.gate_scales) scales.gate = source_of(*layer.gate_scales);
     const WeightScales weight = layer.scales.value_or(WeightScales{});
-    const std::int64_t block_columns = traits(weight.scales.recipe).block_columns;
-    scales.stages[index] = {
-        source_of(weight), bound.input_scales(number), bound.output_scales[number],
-        static_cast<int>(ceil_div(layer.weight.columns, block_columns)), weight.scales.format};
+    scales.stages[index] = {source_of(weight), bound.input_scales(number),
+                            bound.output_scales[number], weight.scales.format};
+  }
+}
+
+void describe_scales(const LaunchRequest& request, hopper::WidenedOperands<kMaxLayers>& scales) {
+  scales.dtype = request.bound.chain.dtype;
+  for (int index = 0; index < request.schedule.stage_count; ++index) {
+    const Layer& layer = request.bound.chain.layers()[request.schedule.first_layer + index];
+    if (layer.gate_scales) scales.gate = describe_groups(layer.gate_scales, layer.inputs());
+    scales.stages[index] = describe_groups(layer.scales, layer.inputs());
   }
 }
 
@@ -276,13 +288,18 @@ void prepare_hopper_launch(const LaunchRequest& request, HopperLauncher launch) 
   const auto prepare = [&]<typename Operands>(OperationKind operation) {
     hopper::Parameters parameters{};
     Operands operands{};
-    hopper::ScaleOperands<kMaxLayers> scales{};
     const void* kernel = load_kernel(request, operation);
     describe_operands(request, parameters, operands);
     describe_launch(request, parameters);
-    if (traits(request.schedule.main_loop).is_quantized()) describe_scales(request, scales);
-    std::array<void*, 3> arguments{&parameters, &operands, &scales};
-    launch(request, kernel, parameters, arguments.data());
+    const auto launch_with = [&](auto scales) {
+      if constexpr (!std::is_empty_v<decltype(scales)>) describe_scales(request, scales);
+      std::array<void*, 3> arguments{&parameters, &operands, &scales};
+      launch(request, kernel, parameters, arguments.data());
+    };
+    const MainLoopTraits loop = traits(request.schedule.main_loop);
+    loop.widens_weights() ? launch_with(hopper::WidenedOperands<kMaxLayers>{})
+    : loop.is_quantized() ? launch_with(hopper::ScaleOperands<kMaxLayers>{})
+                          : launch_with(std::monostate{});
   };
   if (request.groups != nullptr) {
     prepare.operator()<hopper::GroupOperands>(OperationKind::kGroups);

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <tuple>
+#include <vector>
 
 #include "backend/cuda/driver.hpp"
 #include "backend/cuda/runtime.hpp"
@@ -14,10 +16,10 @@ namespace {
 
 /// Dimensions are listed innermost first, and the first one's stride is implied.
 template <std::size_t kRank>
-CUtensorMap encode(const ConstMatrix& matrix, std::int64_t element_bytes,
-                   const std::array<std::int64_t, kRank>& sizes,
-                   const std::array<std::int64_t, kRank - 1>& stride_bytes,
-                   const std::array<int, kRank>& box, Fetch fetch = Fetch::kOneBox) {
+CUtensorMap ask_driver(const ConstMatrix& matrix, std::int64_t element_bytes,
+                       const std::array<std::int64_t, kRank>& sizes,
+                       const std::array<std::int64_t, kRank - 1>& stride_bytes,
+                       const std::array<int, kRank>& box, Fetch fetch) {
   const auto encoder = TILEPIPE_DRIVER(cuTensorMapEncodeTiled, 12000);
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   CUtensorMap map;
@@ -29,6 +31,7 @@ CUtensorMap encode(const ConstMatrix& matrix, std::int64_t element_bytes,
         reinterpret_cast<const cuuint32_t*>(box.data()), steps.data(),
         CU_TENSOR_MAP_INTERLEAVE_NONE,
         box[0] * element_bytes == kBlockRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B
+        : fetch == Fetch::kHalfBoxes             ? CU_TENSOR_MAP_SWIZZLE_64B
                                                  : CU_TENSOR_MAP_SWIZZLE_NONE,
         fetch == Fetch::kTwoBoxes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                   : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -51,6 +54,25 @@ CUtensorMap encode(const ConstMatrix& matrix, std::int64_t element_bytes,
   return map;
 }
 
+/// The driver takes a lock for each map, and eager calls ask for the same few again and again.
+template <std::size_t kRank>
+CUtensorMap encode(const ConstMatrix& matrix, std::int64_t element_bytes,
+                   const std::array<std::int64_t, kRank>& sizes,
+                   const std::array<std::int64_t, kRank - 1>& stride_bytes,
+                   const std::array<int, kRank>& box, Fetch fetch = Fetch::kOneBox) {
+  constexpr int kPlaceBits = 9;
+  const auto key = std::tuple(matrix.data, element_bytes, sizes, stride_bytes, box, fetch);
+  thread_local std::vector<std::pair<std::remove_const_t<decltype(key)>, CUtensorMap>> recent(
+      1 << kPlaceBits);
+  const std::uint64_t mixed = reinterpret_cast<std::uintptr_t>(matrix.data) + box[0] + 256 * box[1];
+  auto& [known, map] = recent[mixed * 0x9E3779B97F4A7C15 >> (64 - kPlaceBits)];
+  if (known != key) {
+    map = ask_driver(matrix, element_bytes, sizes, stride_bytes, box, fetch);
+    known = key;
+  }
+  return map;
+}
+
 }  // namespace
 
 CUtensorMap make_tensor_map(const ConstMatrix& matrix, int box_rows, int box_columns,
@@ -60,11 +82,11 @@ CUtensorMap make_tensor_map(const ConstMatrix& matrix, int box_rows, int box_col
 }
 
 CUtensorMap make_stacked_map(const ConstMatrix& first, int count, std::int64_t stride, int box_rows,
-                             std::int64_t element_bytes, Fetch fetch) {
+                             int box_columns, std::int64_t element_bytes, Fetch fetch) {
   const std::int64_t row_bytes = first.row_stride * element_bytes;
   return encode<3>(first, element_bytes, {first.columns, first.rows, count},
                    {row_bytes, count > 1 ? stride * element_bytes : row_bytes},
-                   {static_cast<int>(kBlockRowBytes / element_bytes), box_rows, 1}, fetch);
+                   {box_columns, box_rows, 1}, fetch);
 }
 
 CUtensorMap make_interleaved_map(const ConstMatrix& lower, const ConstMatrix& higher,

@@ -7,7 +7,7 @@
 namespace tilepipe::kernels {
 
 TILEPIPE_DEVICE float sigmoid(float logit) {
-  return __fdividef(1, 1 + expf(-logit));
+  return __fdividef(1, __fadd_rn(1, expf(-logit)));
 }
 
 TILEPIPE_DEVICE float add_over_warp(float value) {
@@ -33,7 +33,8 @@ TILEPIPE_DEVICE Rank highest_in_warp(Rank own) {
          __reduce_max_sync(~0U, key == best ? static_cast<std::uint32_t>(own) : 0);
 }
 
-/// A token's scores. Each lane has every 32nd of up to 32 * kEach.
+/// A token's scores. Each lane has every 32nd of up to 32 * kEach. No sum may fuse with a product,
+/// since two copies of this code must choose alike.
 template <int kEach>
 class TokenScores {
  public:
@@ -61,12 +62,12 @@ class TokenScores {
       float total = 0;
       each([&](int i, int id) {
         scores_[i] = expf(scores_[i] - peak);
-        if (id < choice.experts) total += scores_[i];
+        if (id < choice.experts) total = __fadd_rn(total, scores_[i]);
       });
       factor = __fdividef(factor, add_over_warp(total));
     }
     each([&](int i, int id) {
-      scores_[i] *= factor;
+      scores_[i] = __fmul_rn(scores_[i], factor);
       keys_[i] = id < choice.experts ? rank_key(scores_[i] + biases[i]) : 0;
     });
   }
@@ -90,7 +91,9 @@ class TokenScores {
     });
   }
 
-  TILEPIPE_DEVICE void store_best(int token) const {
+  /// Each of the first top_k lanes gets one of the chosen.
+  TILEPIPE_DEVICE int choose() {
+    if (choice_.top_groups < choice_.groups) keep_top_groups();
     int own_id = 0;
     Rank last = ~Rank{0};
 #pragma unroll 1
@@ -98,6 +101,11 @@ class TokenScores {
       last = highest(0, choice_.experts, last);
       if (lane_ == place) own_id = index_of(last);
     }
+    return own_id;
+  }
+
+  TILEPIPE_DEVICE void store_choice(int token) {
+    const int own_id = choose();
     float score = 0;
     each([&](int i, int) {
       const float other = __shfl_sync(~0U, scores_[i], own_id % 32);
@@ -142,9 +150,7 @@ TILEPIPE_DEVICE void choose_experts(const ExpertChoice& choice, int token, int l
     if (choice.experts <= kMostExperts / 2)
       return choose_experts<kMostExperts / 2>(choice, token, lane, is_poisoned);
   }
-  TokenScores<kMostExperts / 32> scores(choice, token, lane, is_poisoned);
-  if (choice.top_groups < choice.groups) scores.keep_top_groups();
-  scores.store_best(token);
+  TokenScores<kMostExperts / 32>(choice, token, lane, is_poisoned).store_choice(token);
 }
 
 }  // namespace tilepipe::kernels

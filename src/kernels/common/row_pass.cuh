@@ -9,7 +9,7 @@
 namespace tilepipe::kernels {
 
 /// One thread's part of one row. A row of up to kPieces for each of its threads is read only once.
-template <typename Element, bool kQuantizes>
+template <typename Element, bool kQuantizes, int kPieces = 8>
 class RowPass {
  public:
   /// The warps share the 1 << row_shift rows from `first_row` on.
@@ -35,8 +35,6 @@ class RowPass {
   }
 
  private:
-  static constexpr int kPieces = 8;
-
   TILEPIPE_DEVICE void prefetch_next_row() const {
     constexpr int kLineColumns = 128 / kElementBytes;
     const auto* row =

@@ -177,12 +177,16 @@ struct Block {
     static_assert(kHasExperts);
     return static_cast<const ExpertParameters&>(parameters);
   }
-  TILEPIPE_DEVICE const FourBitOperands& four_bits() const {
+  /// The scales of that panel of a task with 4-bit weights.
+  TILEPIPE_DEVICE const GroupScales& groups(const Task& work, int panel) const {
     static_assert(kHasFourBits);
-    return static_cast<const ParametersOf<kHasExperts, true>&>(parameters).four_bits;
+    const auto& all = static_cast<const ParametersOf<kHasExperts, true>&>(parameters).four_bits;
+    if (schedule().stages[work.stage].panels != Panels::kGateAndUp || panel > 0)
+      return all.weights[parameters.stages[work.stage].maps];
+    return stacking(work) == Stacking::kOutputs ? all.expert_gate : all.gate;
   }
   TILEPIPE_DEVICE bool has_four_bits(const Task& work) const {
-    constexpr int kBlockValues = block_k(MainLoop::k4Bit);
+    constexpr int kBlockValues = decode_block_k(MainLoop::k4Bit);
     return kHasFourBits && schedule().stages[work.stage].block_k == kBlockValues;
   }
   TILEPIPE_DEVICE Stacking stacking(const Task& work) const {

@@ -39,6 +39,7 @@ class ScaleFetcher {
           (first_row + min(row + 8 * i, stage.outputs - 1) * row_step) >> source.scale_row_shift;
       rows_[i] = source.scales + stored * source.scale_row_bytes;
     }
+    is_mx_ = source.scale_type == ScaleType::kE8M0;
     block_bytes_ = source.scale_block_bytes;
     panel_column_ = panel * (stage.step_columns() - stage.block_k);
     last_column_ = stage.inputs - 1;
@@ -64,22 +65,25 @@ class ScaleFetcher {
     return {__shfl_sync(~0U, held_.x, step, kSteps), __shfl_sync(~0U, held_.y, step, kSteps)};
   }
 
-  /// The columns of the weight from the step's panel on, less one.
-  TILEPIPE_DEVICE int columns_left(int step) const {
-    return last_column_ - block_.place_of(work_, step).column - panel_column_;
-  }
-
  private:
   static constexpr int kSteps = 4;
 
   TILEPIPE_DEVICE void fetch(int first_step) {
     const StepPlace place =
         block_.place_of(work_, min(first_step + block_.lane % kSteps, work_.k_end - 1));
-    const unsigned column = min(place.column + panel_column_, last_column_);
+    const unsigned column = min(place.column + panel_column_, last_column_ & -kQuantizedBlockK);
     const std::int64_t offset = column / kQuantizedBlockK * block_bytes_ +
                                 block_.expert_in(work_, place.slot) * expert_bytes_;
     const auto word = [&](int i) {
-      return __ldcg(reinterpret_cast<const std::uint32_t*>(rows_[i] + offset));
+      const std::uint8_t* first = rows_[i] + offset;
+      if (!is_mx_) return __ldcg(reinterpret_cast<const std::uint32_t*>(first));
+      // Columns past the weight's end meet zeros, so its last scale serves for them.
+      const auto last = static_cast<int>((last_column_ - column) / fp8::kMxValues);
+      std::uint32_t bytes = 0;
+#pragma unroll
+      for (int byte = 0; byte < 4; ++byte)
+        bytes |= std::uint32_t{__ldca(first + min(byte, last) * (block_bytes_ / 4))} << 8 * byte;
+      return bytes;
     };
     fetched_ = {word(0), word(1)};
   }
@@ -91,18 +95,9 @@ class ScaleFetcher {
   std::int64_t block_bytes_;
   int panel_column_;
   int last_column_;
+  bool is_mx_;
   uint2 held_{};
   uint2 fetched_{};
 };
-
-/// The lower or upper two FP8 values of a word as two of kDType.
-template <DType kDType, Fp8Format kFormat>
-TILEPIPE_DEVICE std::uint32_t widen(std::uint32_t word, bool upper = false) {
-  const std::uint32_t halves = expand_to_halves<kFormat>(word, upper);
-  if constexpr (kDType == DType::kFloat16) return halves;
-  // They have four significant bits at most, so cutting them off loses nothing.
-  const float2 values = FixedElement<DType::kFloat16>::unpack(halves);
-  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
-}
 
 }  // namespace tilepipe::kernels::decode

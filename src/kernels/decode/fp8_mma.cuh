@@ -27,7 +27,7 @@ TILEPIPE_DEVICE void multiply_step(std::uint32_t rows, std::uint32_t tokens, int
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const std::uint32_t word = bytes[i % 2][2 * eight + i / 4];
-        weights[i / 4][i % 4] = widen<kDType, kFormat>(word, /*upper=*/i % 4 >= 2);
+        weights[i / 4][i % 4] = widen_fp8<kDType, kFormat>(word, /*upper=*/i % 4 >= 2);
       }
       const std::uint32_t values = (tokens ^ ((quarter % 2 * 4 + 2 * half + eight) * 16)) +
                                    quarter / 2 * kTokens * kBlockRowBytes;

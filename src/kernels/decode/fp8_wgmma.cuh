@@ -30,9 +30,7 @@ TILEPIPE_DEVICE void multiply_by_warpgroup(RingReader<Block>& ring, ScaleFetcher
   const auto take_scales = [&](int step, int slice) {
     const auto scale_of = [&](std::uint32_t word) {
       if constexpr (!kIsMx) return __uint_as_float(word);
-      // The bytes past a row's last scale may be anything.
-      const auto byte = static_cast<std::uint8_t>(word >> (8 * slice / kScaleSlices));
-      return slice * kSliceValues <= scales.columns_left(step) ? fp8::decode_e8m0(byte) : 0.0F;
+      return fp8::decode_e8m0(static_cast<std::uint8_t>(word >> (8 * slice / kScaleSlices)));
     };
     const uint2 words = scales.words(step);
     product_scales[0] = scale_of(words.x);
@@ -49,7 +47,7 @@ TILEPIPE_DEVICE void multiply_by_warpgroup(RingReader<Block>& ring, ScaleFetcher
       auto& batch = held[first / kBatchSlices % 2];
 #pragma unroll
       for (int i = 0; i < 4 * kBatchSlices; ++i) {
-        batch[i / 4][i % 4] = widen<Block::kDType, kFormat>(ptx::load_shared(
+        batch[i / 4][i % 4] = widen_fp8<Block::kDType, kFormat>(ptx::load_shared(
             (weights ^ (16 * (first + i / 4))) + i % 2 * 8 * kBlockRowBytes + i / 2 % 2 * 8));
       }
 #pragma unroll
@@ -72,6 +70,9 @@ TILEPIPE_DEVICE void multiply_by_warpgroup(RingReader<Block>& ring, ScaleFetcher
         ring.release();
       }
     }
+    // Registers in flight from one step to the next stay taken in all loops, and the 4-bit one
+    // needs them.
+    if constexpr (Block::kHasFourBits) ptx::wgmma_wait<0>();
     ring.advance(step + 1 < steps);
   };
 

@@ -44,7 +44,7 @@ TILEPIPE_DEVICE void multiply(const Block& block, RingReader<Block>& ring, const
 
   if constexpr (Block::kHasFourBits) {
     if (block.has_four_bits(work))
-      return multiply_four_bits(block, ring, work, warp, await_first_step, acc);
+      return FourBitProduct(block, ring, work, warp).run(await_first_step, acc);
   }
 
   ScaleFetcher scales(block, work, warp);

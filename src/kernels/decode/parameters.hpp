@@ -8,6 +8,7 @@
 
 #include "core/activation.hpp"
 #include "core/router.hpp"
+#include "kernels/common/group_scales.hpp"
 #include "kernels/common/stream_operands.hpp"
 #include "plan/decode_experts.hpp"
 #include "plan/missed_deadline.hpp"
@@ -95,26 +96,10 @@ struct ExpertParameters : Parameters {
   Logits shared_gate;
 };
 
-/// The scales of a 4-bit weight, or what lies beside them, from the weight's own first row on.
-struct GroupArray {
-  const std::uint8_t* data;  ///< Null for none.
-  std::uint32_t row_bytes;
-  std::uint32_t group_bytes;
-  std::int64_t expert_bytes;
-};
-
-struct FourBitWeight {
-  GroupArray scales;
-  GroupArray secondary;
-  int group_shift;
-  ScaleType scale_type;
-  WideType wide_type;
-};
-
 struct FourBitOperands {
-  FourBitWeight weights[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
-  FourBitWeight gate;
-  FourBitWeight expert_gate;
+  GroupScales weights[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
+  GroupScales gate;
+  GroupScales expert_gate;
 };
 
 template <typename Base>

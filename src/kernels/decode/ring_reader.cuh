@@ -1,13 +1,12 @@
 // A math warp's side of the rings of weights and inputs.
 #pragma once
 
+#include "kernels/common/widen.cuh"
 #include "kernels/decode/block.cuh"
-#include "kernels/ptx/wgmma.cuh"
 
 namespace tilepipe::kernels::decode {
 
-/// The values along K that one matrix instruction takes, and their bytes in units of 16.
-inline constexpr int kSliceValues = 16;
+/// The bytes of a slice of a row, in units of 16.
 inline constexpr int kSliceUnits = kSliceValues * kElementBytes / 16;
 inline constexpr int kBoxSlices = kBoxColumns / kSliceValues;
 
@@ -46,9 +45,12 @@ class RingReader {
                                    slice * kSliceUnits);
   }
   TILEPIPE_DEVICE std::uint64_t token_slice(int slice) const {
-    return ptx::operand_descriptor(ptx::operand_place(first_box_) + (inputs_.offset() >> 4) +
-                                   slice / kBoxSlices * (Block::Shared::kBoxBytes / 16) +
+    return ptx::operand_descriptor(token_place(slice / kBoxSlices) +
                                    slice % kBoxSlices * kSliceUnits);
+  }
+  TILEPIPE_DEVICE std::uint32_t token_place(int box) const {
+    return ptx::operand_place(first_box_) + (inputs_.offset() >> 4) +
+           box * (Block::Shared::kBoxBytes / 16);
   }
 
   /// Moves on from a step whose matrix instructions have all been committed, and waits for the next

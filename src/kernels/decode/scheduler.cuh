@@ -1,6 +1,7 @@
 // The role that draws a cluster's tickets, and posts them to all of its blocks.
 #pragma once
 
+#include "kernels/common/choose_experts.cuh"
 #include "kernels/decode/flag_watcher.cuh"
 #include "plan/adaptive_tickets.hpp"
 
@@ -44,6 +45,16 @@ class TicketQueue {
   std::uint32_t count_ = 0;
 };
 
+inline constexpr int kMostRepeatedExperts = 128;  ///< The scheduler has registers for no more.
+
+/// Whether each cluster repeats the choice from the logits, which saves a hand-over. A second token
+/// would take as long as that.
+TILEPIPE_DEVICE bool repeats_choice(const auto& block) {
+  const ExpertParameters& parameters = block.experts();
+  return block.schedule().choosing_stage > 0 && block.schedule().tokens == 1 &&
+         parameters.choice.experts <= kMostRepeatedExperts && !parameters.choices.has_map;
+}
+
 /// As find_active() on the host, into the block's own shared memory.
 TILEPIPE_DEVICE void list_active_experts(const auto& block) {
   const ExpertParameters& parameters = block.experts();
@@ -52,10 +63,18 @@ TILEPIPE_DEVICE void list_active_experts(const auto& block) {
   if (lane < kMaxDecodeExperts / 32) shared.chosen[lane] = 0;
   __syncwarp();
   const auto top_k = static_cast<unsigned>(parameters.choices.ids.columns);
-#pragma unroll 2
-  for (unsigned slot = lane; slot < block.schedule().tokens * top_k; slot += 32) {
-    const int id = parameters.choices.expert(slot / top_k, slot % top_k, parameters.experts);
+  const auto note = [&](int id) {
     if (id >= 0) atomicOr(&shared.chosen[id / 32], 1U << (id % 32));
+  };
+  if (repeats_choice(block)) {
+    const int id =
+        TokenScores<kMostRepeatedExperts / 32>(parameters.choice, 0, lane, /*is_poisoned=*/false)
+            .choose();
+    note(lane < top_k ? id : -1);
+  } else {
+#pragma unroll 2
+    for (unsigned slot = lane; slot < block.schedule().tokens * top_k; slot += 32)
+      note(parameters.choices.expert(slot / top_k, slot % top_k, parameters.experts));
   }
   __syncwarp();
   int count = 0;
@@ -120,7 +139,9 @@ TILEPIPE_DEVICE void run_scheduler(const Block& block, AdaptiveTickets& source, 
       ptx::wait_for_earlier_kernels();
       const Assignment waiting{task(schedule, first, 0), first,
                                __shfl_sync(~0U, source.epoch(), 0)};
-      FlagWatcher(block).await_columns(waiting, schedule.choosing_stage, INT_MAX);
+      const int awaited = repeats_choice(block) ? schedule.stages[schedule.choosing_stage].source
+                                                : schedule.choosing_stage;
+      FlagWatcher(block).await_columns(waiting, awaited, INT_MAX);
       // A choice that missed its input has NaN weights, but a map may leave all of them out.
       if (block.experts().choices.has_map &&
           observe(block.parameters.signals.header->abandoned) == waiting.epoch) {

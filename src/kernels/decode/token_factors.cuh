@@ -83,7 +83,9 @@ TILEPIPE_DEVICE void find_shares(const Block& block, const Task& work, int threa
 #pragma unroll 1
     for (int choice = thread % kLanes; choice < choices.ids.columns; choice += kLanes) {
       const float weight = choices.weight(token, choice, FixedElement<Block::kDType>::widen);
-      if (choices.expert(token, choice, parameters.experts) == expert) shares[t] += weight;
+      // A choice that missed its input has NaN weights, but perhaps for experts that do not run.
+      const int id = choices.expert(token, choice, parameters.experts);
+      if (id >= 0) shares[t] += id == expert ? weight : 0 * weight;
     }
   }
   __syncwarp();

@@ -1,6 +1,7 @@
 // The role that streams weights. It never waits for an input, only for room in the ring.
 #pragma once
 
+#include "kernels/common/group_fetcher.cuh"
 #include "kernels/decode/block.cuh"
 
 namespace tilepipe::kernels::decode {
@@ -36,6 +37,24 @@ class WeightBoxes {
     return boxes;
   }
 
+  /// Ahead of each weight's first step. The cluster's blocks share out the rows.
+  TILEPIPE_DEVICE void prefetch_scales(int step) const {
+    if constexpr (Block::kHasFourBits) {
+      const DecodeStageSchedule& stage = block_.schedule().stages[work_.stage];
+      const StepPlace place = block_.place_of(work_, step);
+      const bool has_several = block_.stacking(work_) == Stacking::kInputs;
+      if (column_shift_ == 0 || step != (has_several ? place.slot * stage.per_expert.value : 0))
+        return;
+      const int share = stage.panel_rows >> block_.schedule().cluster_shift;
+#pragma unroll 1
+      for (int panel = 0; panel < 2; ++panel) {
+        const int row = (panel == 0 ? first_row_ : second_row_) + block_.rank * share;
+        prefetch_groups(block_.groups(work_, panel), block_.expert_in(work_, place.slot), row,
+                        min(share, stage.outputs - row));
+      }
+    }
+  }
+
  private:
   const Block& block_;
   const Task& work_;
@@ -61,6 +80,7 @@ TILEPIPE_DEVICE void prefetch_first_weights(const auto& block) {
     const auto [first, second] = boxes.of(step);
     ptx::prefetch_box(first, policy);
     ptx::prefetch_box(second, policy);
+    boxes.prefetch_scales(step);
   }
 }
 
@@ -98,6 +118,7 @@ TILEPIPE_DEVICE void run_weight_loader(const Block& block) {
         filled.arrive_expecting(stage.step_bytes());
         ptx::load_box(target, first, filled, policy);
         ptx::load_box(target + kPanelBytes, second, filled, policy);
+        boxes.prefetch_scales(step);
       }
       __syncwarp();
     }

@@ -13,10 +13,11 @@ inline constexpr int kMathWarps = 8;
 enum Loader : int { kInputSide, kWeightSide, kLoaders };
 
 inline constexpr int kQueueSlots = 4;
+inline constexpr int kMostLateFlags = 16;
 inline constexpr int kChunkBuffers = 4;
 inline constexpr int kChunkBytes = kWarpgroupRows * kChunkColumns * kElementBytes;
 
-/// With quantised weights the last chunk buffer holds scales instead: a word for each row of the
+/// With FP8 tokens the last chunk buffer holds scales instead: a word for each row of the
 /// ring, which is as much as any operand needs.
 inline constexpr int kRingBytesPerScaleByte = kBlockRowBytes / 4;
 static_assert(kRingBytes / kRingBytesPerScaleByte <= kChunkBytes);
@@ -32,6 +33,7 @@ struct KernelConfig {
   Swapping swapping;
   int block_k;
   int token_row_bytes;
+  int weight_row_bytes;
   bool is_instrumented;
 };
 
@@ -63,6 +65,7 @@ struct SharedStorage {
   /// Where in x each row of a gathered tile starts, in units of 16 bytes.
   alignas(16) std::uint32_t row_starts[kTileRows];
 
+  int late_flags[kMostLateFlags];
   float norm_totals[kMathWarps];
 
   /// Set once an input has missed its deadline. From then on every tile is stored as NaN.
@@ -111,7 +114,7 @@ struct Block {
   }
 
   TILEPIPE_DEVICE std::uint32_t chunk_buffers() const {
-    return config.is_quantized ? kChunkBuffers - 1 : kChunkBuffers;
+    return config.quantizes_activations ? kChunkBuffers - 1 : kChunkBuffers;
   }
   /// The scales of the operand at this offset in the ring.
   TILEPIPE_DEVICE std::uint8_t* scales_of(std::uint32_t offset) const {

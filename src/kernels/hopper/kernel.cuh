@@ -38,6 +38,7 @@ struct Kernel {
                                                                                 : kLoop.swapping,
       .block_k = kLoop.block_k,
       .token_row_bytes = kLoop.token_row_bytes(),
+      .weight_row_bytes = kLoop.weight_row_bytes(),
       .is_instrumented = kInstrumented};
   /// For each thread of the first warpgroup. The math warps get the rest.
   static constexpr int kHelperRegisters =

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "kernels/common/group_scales.hpp"
 #include "kernels/common/parameters.hpp"
 #include "plan/links.hpp"
 
@@ -149,17 +150,23 @@ struct StageScales {
   ScaleSource weight;
   TokenScales input;
   TokenScales output;  ///< Unless it has outlets.
-  int scale_columns;   ///< The scales in a row.
   Fp8Format format;
 };
 
-/// What quantised weights add. Their kernels serve both 16-bit types. Fewer stages make a prefix of
-/// more, so the host can offer the longest to any kernel.
+/// What FP8 and widened weights add. Their kernels serve both 16-bit types. Fewer stages make a
+/// prefix of more, so the host can offer the longest to any kernel.
 template <int kStages>
 struct ScaleOperands {
   DType dtype;
   ScaleSource gate;
   StageScales stages[kStages];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
+};
+
+template <int kStages>
+struct WidenedOperands {
+  DType dtype;
+  GroupScales gate;
+  GroupScales stages[kStages];  // NOLINT(modernize-avoid-c-arrays): indexed in kernels.
 };
 
 /// What a launch needs of its kernel.
@@ -171,7 +178,7 @@ struct Variant {
 };
 
 /// The kernel for cudaLaunchKernelExC, or null if variants.cuh lists none. It takes Parameters, the
-/// operation's operands and ScaleOperands. Each shard of the build defines one of these.
+/// operation's operands and the format's. Each shard of the build defines one of these.
 template <int kShard = 0>
 const void* find_kernel(const Variant& variant);
 

@@ -125,7 +125,6 @@ concept WeightFormat = requires(const T format, const WarpTile& tile, const Prod
 template <MainLoop kMainLoop>
 struct FormatDefaults {
   static constexpr MainLoop kLoop = kMainLoop;
-  static_assert(traits(kLoop).weight_row_bytes() == kBlockRowBytes, "one swizzled row");
   static constexpr int kAccumulators = traits(kLoop).max_tile_width / 2;  ///< Of each thread.
   /// For each thread of the first warpgroup, without probes and with them.
   static constexpr int kHelperRegisters = 40;
@@ -140,6 +139,8 @@ struct FormatDefaults {
   static constexpr bool kWarmsUp = false;  ///< See warm_up_task().
   static constexpr int kPartialFlip = 0;   ///< See SplitK.
 
+  /// The weight loader calls these two for each task.
+  TILEPIPE_DEVICE void prefetch_scales(const Tile&) const {}
   TILEPIPE_DEVICE NoLoads weight_scale_loads(const Tile&) const { return {}; }
   /// These two are for activations that are quantised.
   TILEPIPE_DEVICE const TokenScales* token_scales(int /*stage*/) const { return nullptr; }

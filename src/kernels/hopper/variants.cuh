@@ -4,8 +4,8 @@
 #include <tuple>
 
 #include "kernels/hopper/formats/fp8.cuh"
-#include "kernels/hopper/formats/mxfp8.cuh"
 #include "kernels/hopper/formats/sixteen_bit.cuh"
+#include "kernels/hopper/formats/widened.cuh"
 #include "kernels/hopper/kernel.cuh"
 #include "kernels/hopper/operations/chain.cuh"
 #include "kernels/hopper/operations/experts.cuh"
@@ -16,6 +16,9 @@ namespace tilepipe::kernels::hopper {
 
 using Bf16 = SixteenBitFormat<DType::kBFloat16>;
 using Fp16 = SixteenBitFormat<DType::kFloat16>;
+using Mxfp8 = WidenedFormat<MainLoop::kMxfp8>;
+using FourBit = WidenedFormat<MainLoop::k4Bit>;
+using NarrowFourBit = WidenedFormat<MainLoop::k4Bit, kTileRows>;
 inline constexpr bool kPlain = false;
 inline constexpr bool kProbed = true;
 
@@ -37,9 +40,12 @@ using Variants = std::tuple<
     Kernel<Fp8WeightFormat,   ChainOperation,       kPlain>,
     Kernel<Fp8WeightFormat,   LinkedChainOperation, kProbed>,
     Kernel<Fp8WeightFormat,   ExpertsOperation,     kProbed>,
-    Kernel<Mxfp8WeightFormat, ChainOperation,       kPlain>,
-    Kernel<Mxfp8WeightFormat, LinkedChainOperation, kProbed>,
-    Kernel<Mxfp8WeightFormat, ExpertsOperation,     kProbed>>;
+    Kernel<Mxfp8,             ChainOperation,       kPlain>,
+    Kernel<Mxfp8,             LinkedChainOperation, kProbed>,
+    Kernel<Mxfp8,             ExpertsOperation,     kProbed>,
+    Kernel<FourBit,           ChainOperation,       kPlain>,
+    Kernel<FourBit,           LinkedChainOperation, kProbed>,
+    Kernel<NarrowFourBit,     ExpertsOperation,     kProbed>>;
 // clang-format on
 
 /// The rows are dealt out to `kShards` files, which compile side by side. A row of another shard is

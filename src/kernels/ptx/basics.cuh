@@ -75,6 +75,14 @@ TILEPIPE_DEVICE void wait_for_earlier_kernels() {
 #endif
 }
 
+/// For a short kernel: the same, and the next kernel may then set itself up.
+TILEPIPE_DEVICE void wait_and_admit_next_kernel() {
+  wait_for_earlier_kernels();
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 /// How long L2 should keep what a load brings in.
 TILEPIPE_DEVICE std::uint64_t cache_policy(bool evict_first) {
   std::uint64_t first;
@@ -87,6 +95,25 @@ TILEPIPE_DEVICE std::uint64_t cache_policy(bool evict_first) {
 /// Asks L2 for the 128 bytes around an address.
 TILEPIPE_DEVICE void prefetch_line(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
+}
+
+/// Loads so many bytes through L1, or leaves `value` as it is. It has no branch.
+template <int kBytes>
+TILEPIPE_DEVICE void load_if(bool is_wanted, const void* source, std::uint32_t& value) {
+#define TILEPIPE_LOAD_IF(type)                                                              \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.ca." type " %0, [%1]; }" \
+               : "+r"(value)                                                                \
+               : "l"(__cvta_generic_to_global(source)), "r"(std::uint32_t{is_wanted}))
+  static_assert(kBytes == 1 || kBytes == 2);
+  if constexpr (kBytes == 1) TILEPIPE_LOAD_IF("u8");
+  if constexpr (kBytes == 2) TILEPIPE_LOAD_IF("u16");
+}
+
+/// (bits & mask) | set. With two constants, the compiler would take two instructions.
+TILEPIPE_DEVICE std::uint32_t mask_and_set(std::uint32_t bits, std::uint32_t mask,
+                                           std::uint32_t set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
 }
 
 /// 16 bytes, past L1. A predicate rather than a branch lets many be in flight.

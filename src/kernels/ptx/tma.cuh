@@ -90,10 +90,10 @@ TILEPIPE_DEVICE void load_piece(std::uint32_t target, const uint4* pieces, std::
       : "memory");
 }
 
-/// Starts copying a word, with zeros past its first `bytes`. L1 keeps its neighbours.
-TILEPIPE_DEVICE void load_word(std::uint32_t target, const void* source, std::uint32_t bytes = 4) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(target),
-               "l"(__cvta_generic_to_global(source)), "r"(bytes)
+/// Starts copying a word. L1 keeps its neighbours.
+TILEPIPE_DEVICE void load_word(std::uint32_t target, const void* source) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(target),
+               "l"(__cvta_generic_to_global(source))
                : "memory");
 }
 
@@ -110,6 +110,16 @@ TILEPIPE_DEVICE void load_bytes(std::uint32_t target, const void* source, std::u
           "r"(target),
       "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(barrier.address())
       : "memory");
+}
+
+/// Asks L2 for the whole pieces of 16 among these bytes.
+TILEPIPE_DEVICE void prefetch_bytes(const void* source, std::uint32_t bytes) {
+  const std::size_t start = __cvta_generic_to_global(source);
+  const auto skipped = static_cast<std::uint32_t>(-start % 16);
+  if (bytes < skipped + 16) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + skipped),
+               "r"((bytes - skipped) / 16 * 16)
+               : "memory");
 }
 
 /// 16 bits, in a register of their own.

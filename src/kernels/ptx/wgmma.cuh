@@ -107,10 +107,13 @@ TILEPIPE_DEVICE void wgmma_fp8(float* acc, std::uint64_t a, std::uint64_t b, std
 template <DType kDType, int kWidth>
 TILEPIPE_DEVICE void wgmma_held(float* acc, std::uint32_t (&a)[4], std::uint64_t b,
                                 std::uint32_t keep) {
-  static_assert(kWidth == 8 || kWidth == 16 || kWidth == 32 || kWidth == 64 || kWidth == 128);
+  static_assert(kWidth == 8 || kWidth == 16 || kWidth == 32 || kWidth == 64 || kWidth == 96 ||
+                kWidth == 128 || kWidth == 176 || kWidth == 208);
   TILEPIPE_HELD(8, "%7, %8, %9")
   TILEPIPE_HELD(16, "%11, %12, %13") TILEPIPE_HELD(32, "%19, %20, %21")
-  TILEPIPE_HELD(64, "%35, %36, %37") TILEPIPE_HELD(128, "%67, %68, %69")
+  TILEPIPE_HELD(64, "%35, %36, %37") TILEPIPE_HELD(96, "%51, %52, %53")
+  TILEPIPE_HELD(128, "%67, %68, %69") TILEPIPE_HELD(176, "%91, %92, %93")
+  TILEPIPE_HELD(208, "%107, %108, %109")
 }
 // clang-format on
 

@@ -12,13 +12,12 @@ class BlockWalk {
   TILEPIPE_DEVICE BlockWalk(const Product& product, RingReader& ring)
       : product_(product), ring_(ring), offset_(ring.take(slot_bytes())) {}
 
-  /// Calls `after_wait(offset)` whenever the loop had to wait for a block, and `step(offset)` for
-  /// each one. That must start multiplying, call look_ahead(), end it, and call release().
-  TILEPIPE_DEVICE void run(auto after_wait, auto step) {
+  /// Calls `step(offset)` for each block. That must start multiplying, call look_ahead(), end it,
+  /// and call release().
+  TILEPIPE_DEVICE void run(auto step) {
 #pragma unroll 1
     do {
       ring_.wait_for_next(/*taken=*/1);
-      after_wait(offset_);
 #pragma unroll 1
       do {
         // Gathered tokens were not written by TMA, but wgmma reads as TMA does.
@@ -32,22 +31,14 @@ class BlockWalk {
 
   /// Moves on to the next block, if there is one.
   TILEPIPE_DEVICE void look_ahead() {
-    filled_offset_ = offset_;
     const std::uint32_t in_slot = offset_ + product_.block_bytes;
     offset_ = ring_.take_early(slot_bytes(), moves_on_, in_slot);
     goes_on_ = ring_.is_next_filled(/*taken=*/1) && !is_done();
-    if (goes_on_) filled_offset_ = offset_;
     __syncwarp();  // Each lane has seen only one of the two barriers.
   }
 
   TILEPIPE_DEVICE void release(bool is_read = true) const {
     ring_.release(/*age=*/moves_on_ ? 1 : 0, is_read && (moves_on_ || is_done()));
-  }
-
-  /// After look_ahead(): the next block's offset if it has come, and otherwise the present one's.
-  /// A load from it depends on the test of the barrier. Any other load can overtake that test.
-  TILEPIPE_DEVICE std::uint32_t filled_offset() const {
-    return filled_offset_;
   }
 
  private:
@@ -61,7 +52,6 @@ class BlockWalk {
   const Product& product_;
   RingReader& ring_;
   std::uint32_t offset_;
-  std::uint32_t filled_offset_ = 0;
   int done_ = 0;
   bool moves_on_ = false;  ///< The next block lies in another slot.
   bool goes_on_ = false;   ///< There is another block, and its data has come.

@@ -26,7 +26,7 @@ class Fp8Loop {
   TILEPIPE_DEVICE void run(ptx::Accumulators& acc) {
     BlockWalk<kGathers> walk(product_, ring_);
     const auto nothing = [](auto...) {};
-    walk.run(nothing, [&](std::uint32_t offset) {
+    walk.run([&](std::uint32_t offset) {
       if constexpr (kLastPart > 0) add_part<0, kLastPart>(acc, offset, nothing, nothing);
       add_part<kLastPart, kWidth - kLastPart>(
           acc, offset, [&] { walk.look_ahead(); }, [&](bool is_read) { walk.release(is_read); });
@@ -118,7 +118,7 @@ class BlockScaleLoader {
     own_block_ = is_used ? block_.lane / kRuns : kMaxSlotDepth;
     stride_ = row.source.is_per_row ? 0 : row.source.column_stride;
     first_ = row.source.is_per_row ? &kUnitScale
-                                   : row.scales<float>(fp8::shifts_of(Recipe::kFp8Block).row_shift);
+                                   : row.scales(fp8::shifts_of(Recipe::kFp8Block).row_shift);
     first_ += own_block_ * stride_;
     target_ =
         (own_block_ * tile.operands.block_bytes + block_.weight_offset()) / kRingBytesPerScaleByte +
@@ -165,15 +165,28 @@ struct TokenScaleLoader {
   }
 };
 
-class Fp8WeightFormat : public ScaledFormat<MainLoop::kFp8> {
+class Fp8WeightFormat : public FormatDefaults<MainLoop::kFp8> {
  public:
+  template <int kStages>
+  using Operands = ScaleOperands<kStages>;
+  static constexpr int kHelperRegisters = 56;
+  static constexpr int kInstrumentedHelperRegisters = 72;
   static constexpr bool kHasSpareRegisters = false;
   static constexpr bool kWarmsUp = true;
   /// A vector's registers are in order, so this puts each accumulator in another bank of the
   /// register file than the value that the loop adds to it. That speeds the loop up by an eighth.
   static constexpr int kPartialFlip = 1;
 
-  using ScaledFormat::ScaledFormat;
+  static constexpr bool serves(DType) { return true; }
+
+  template <int kStages>
+  TILEPIPE_DEVICE explicit Fp8WeightFormat(const ScaleOperands<kStages>& operands)
+      : dtype_(operands.dtype), gate_(operands.gate), stages_(operands.stages) {}
+
+  TILEPIPE_DEVICE AnyElement element() const { return AnyElement(dtype_); }
+  TILEPIPE_DEVICE WeightRow row(const Tile& tile, int in_tile) const {
+    return {tile, gate_, stages_[tile.work.stage].weight, in_tile};
+  }
 
   TILEPIPE_DEVICE BlockScaleLoader weight_scale_loads(const Tile& tile) const {
     return {tile, *this};
@@ -208,7 +221,7 @@ class Fp8WeightFormat : public ScaledFormat<MainLoop::kFp8> {
   TILEPIPE_DEVICE void prefetch_output_scales(const WarpTile& tile) const {
     if (!has_output_scales(tile)) return;
     const WeightRow row = this->row(tile, tile.lane * (kMaxTileWidth / 32));
-    if (row.source.is_per_row) ptx::prefetch_line(row.scales<float>(0));
+    if (row.source.is_per_row) ptx::prefetch_line(row.scales(0));
     __syncwarp();
   }
 
@@ -219,7 +232,7 @@ class Fp8WeightFormat : public ScaledFormat<MainLoop::kFp8> {
 #pragma unroll
     for (int i = 0; i < 2 * kMaxChunks; ++i) {
       const WeightRow row = this->row(tile, i / 2 * kChunkColumns + tile.lane * 2 + i % 2);
-      scales[i / 2][i % 2] = __ldcg(row.source.is_per_row ? row.scales<float>(0) : &kUnitScale);
+      scales[i / 2][i % 2] = __ldcg(row.source.is_per_row ? row.scales(0) : &kUnitScale);
     }
 #pragma unroll
     for (int fragment = 0; fragment < kMaxTileWidth / 8; ++fragment) {
@@ -275,6 +288,15 @@ class Fp8WeightFormat : public ScaledFormat<MainLoop::kFp8> {
   }
 
  private:
+  /// Calls `action` with the weights' encoding as a compile-time constant.
+  TILEPIPE_DEVICE void with_encoding(const Tile& tile, auto action) const {
+    if (stages_[tile.work.stage].format == Fp8Format::kE4M3) {
+      action(Constant<Fp8Format::kE4M3>{});
+    } else {
+      action(Constant<Fp8Format::kE5M2>{});
+    }
+  }
+
   /// Straight to global memory. The store warp publishes it with the chunk that is handed over
   /// next.
   TILEPIPE_DEVICE void store_token_scale(const WarpTile& tile, auto for_each_reader, int chunk,
@@ -288,6 +310,10 @@ class Fp8WeightFormat : public ScaledFormat<MainLoop::kFp8> {
           if (is_wanted && row < tile.work.rows) __stcg(target, scale);
         });
   }
+
+  DType dtype_;
+  const ScaleSource& gate_;
+  const StageScales* stages_;
 };
 static_assert(WeightFormat<Fp8WeightFormat>);
 

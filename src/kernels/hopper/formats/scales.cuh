@@ -1,4 +1,4 @@
-// What the formats with scales have in common.
+// Where the FP32 scales of a tile of FP8 weights lie.
 #pragma once
 
 #include "core/scales.hpp"
@@ -27,55 +27,19 @@ struct WeightRow {
         pick(&ScaleSource::is_per_row) != 0};
     // Rows past the edge are zeros, so any scale of the tensor will do.
     const int column = tile.first_column() + in_tile - (is_gate ? 0 : gate_rows);
-    rows_after = max(stage.outputs - 1 - column, 0);
     stored_row = source.first_row + smaller(column, stage.outputs - 1) * source.row_step;
     matrix = tile.work.weight;
   }
 
   /// The row's first scale, where 2^row_shift rows share theirs.
-  template <typename Scale>
-  TILEPIPE_DEVICE const Scale* scales(int row_shift) const {
-    return static_cast<const Scale*>(source.data) + matrix * source.expert_stride +
+  TILEPIPE_DEVICE const float* scales(int row_shift) const {
+    return static_cast<const float*>(source.data) + matrix * source.expert_stride +
            (stored_row >> row_shift) * source.row_stride;
   }
 
   ScaleSource source;
   int stored_row;
-  int rows_after;  ///< In the same weight.
   int matrix;
-};
-
-template <MainLoop kMainLoop>
-class ScaledFormat : public FormatDefaults<kMainLoop> {
- public:
-  template <int kStages>
-  using Operands = ScaleOperands<kStages>;
-  static constexpr int kHelperRegisters = 56;
-  static constexpr int kInstrumentedHelperRegisters = 72;
-  static constexpr bool serves(DType) { return true; }
-
-  template <int kStages>
-  TILEPIPE_DEVICE explicit ScaledFormat(const ScaleOperands<kStages>& operands)
-      : dtype_(operands.dtype), gate_(operands.gate), stages_(operands.stages) {}
-
-  TILEPIPE_DEVICE AnyElement element() const { return AnyElement(dtype_); }
-  TILEPIPE_DEVICE WeightRow row(const Tile& tile, int in_tile) const {
-    return {tile, gate_, stages_[tile.work.stage].weight, in_tile};
-  }
-
- protected:
-  /// Calls `action` with the weights' encoding as a compile-time constant.
-  TILEPIPE_DEVICE void with_encoding(const Tile& tile, auto action) const {
-    if (stages_[tile.work.stage].format == Fp8Format::kE4M3) {
-      action(Constant<Fp8Format::kE4M3>{});
-    } else {
-      action(Constant<Fp8Format::kE5M2>{});
-    }
-  }
-
-  DType dtype_;
-  const ScaleSource& gate_;
-  const StageScales* stages_;
 };
 
 }  // namespace tilepipe::kernels::hopper

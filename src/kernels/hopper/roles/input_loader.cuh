@@ -53,6 +53,8 @@ class InputLoader {
   }
 
  private:
+  static constexpr int kShortTaskBlocks = 4;
+
   /// Moves `flags.begin` past what is published, waiting until it reaches `needed`. The flags are
   /// this launch's own, unless there are `peer_flags`.
   TILEPIPE_DEVICE void await_flags(const Tile& tile, std::uint32_t own_epoch, FlagRange& flags,
@@ -73,8 +75,8 @@ class InputLoader {
       }
     };
     if (!has_stopped_waiting_) {
-      const std::uint64_t start_ns = block_.config.is_instrumented ? now_ns() : 0;
-
+      const bool is_traced = block_.record(0) != nullptr;
+      const std::uint64_t start_ns = is_traced ? now_ns() : 0;
       const WaitResult result = await(operation_.deadline(block_, own_epoch), ready,
                                       [](bool decision) { return __any_sync(~0U, decision) != 0; });
       if (__any_sync(~0U, result != WaitResult::kReady)) {
@@ -88,7 +90,7 @@ class InputLoader {
         __syncwarp();
         poison();
       }
-      if (block_.config.is_instrumented) waited_ns_ += now_ns() - start_ns;
+      if (is_traced) waited_ns_ += now_ns() - start_ns;
     }
     flags.begin = ptx::uniform(has_stopped_waiting_ ? flags.end : flags.begin);
     __syncwarp();  // Passes each lane's acquire on to the lane that loads.
@@ -130,6 +132,10 @@ class InputLoader {
 
     std::uint32_t* peer_flags = operation_.peer_flags(tile);
     FlagRange flags = operation_.flags_under(tile, work.k_begin, work.k_end);
+    // The draw would otherwise follow the look at the flags, and both outlast a short expert's
+    // tile.
+    const bool asks_first = kConfig.is_ragged && work.k_end <= kShortTaskBlocks;
+    block_.ask_for_ticket(asks_first);
     for (int k = work.k_begin; k < work.k_end;) {
       int k_ready = work.k_end;
       if (flags.begin < flags.end) {
@@ -140,7 +146,7 @@ class InputLoader {
         k_ready = k + ((operation_.blocks_before(tile, flags.begin) - k) & -depth);
       // A short task's weights are all requested long before its input comes. A block that drew
       // again then would line up tasks for itself which others could run side by side.
-      block_.ask_for_ticket(k == work.k_begin);
+      block_.ask_for_ticket(k == work.k_begin && !asks_first);
       ring_.stream(tile, k, k_ready, tokens, boxes, NoLoads{}, format_.token_scale_loads(tile));
       k = k_ready;
     }

@@ -6,12 +6,48 @@
 
 namespace tilepipe::kernels::hopper {
 
+inline constexpr int kMostLateBlocks = 16;
+
+/// Publishes several short tiles of one stage with one fence, which takes longer than such a tile.
+/// No task waits for another of its stage, so they can stay back while the next is of theirs too.
+class LateFlags {
+ public:
+  TILEPIPE_DEVICE explicit LateFlags(const Block& block) : block_(block) {}
+
+  TILEPIPE_DEVICE void add(const Assignment& done, int flag) {
+    stage_ = done.task.stage;
+    epoch_ = done.epoch;
+    block_.shared.late_flags[count_++] = flag;
+  }
+
+  TILEPIPE_DEVICE void publish_before(const Assignment& next) {
+    const bool goes_on = next.ticket != kNoTicket && next.task.stage == stage_;
+    if (count_ == 0 || (goes_on && count_ < kMostLateFlags)) return;
+    ptx::wait_until_stores_are_done();
+    ptx::fence_global_for_tma();
+    fence_before_marks();
+#pragma unroll 1
+    while (count_ > 0)
+      mark(block_.parameters.signals.flags[block_.shared.late_flags[--count_]], epoch_);
+  }
+
+ private:
+  const Block& block_;
+  int count_ = 0;
+  int stage_ = 0;
+  std::uint32_t epoch_ = 0;
+};
+
 /// One thread plays it.
 TILEPIPE_DEVICE void run_store_warp(const Block& block, const auto& operation) {
   SharedStorage& shared = block.shared;
   TaskQueue queue(block);
   std::uint32_t chunk_count = 0;
-  for (Assignment next = queue.take(); next.ticket != kNoTicket; next = queue.take()) {
+  LateFlags late(block);
+  for (;;) {
+    const Assignment next = queue.take();
+    if (block.config.is_ragged) late.publish_before(next);
+    if (next.ticket == kNoTicket) return;
     const Task& work = next.task;
     if (!work.has_tile || work.kind != StageKind::kGemm) continue;
     const Tile tile(block, work);
@@ -38,8 +74,12 @@ TILEPIPE_DEVICE void run_store_warp(const Block& block, const auto& operation) {
     ptx::wait_until_stores_have_read<0>();
     ptx::set_count(shared.chunks_released, chunk_count);
 
-    // Published before this role looks at another task, which might wait for this one.
-    if (!block.drops(next.ticket)) operation.publish_tile(tile, flag, next.epoch);
+    // Any other is published before this role looks at another task, which might wait for it.
+    if (block.config.is_ragged && work.k_end <= kMostLateBlocks && work.stage > 0 && flag >= 0) {
+      if (!block.drops(next.ticket)) late.add(next, flag);
+    } else if (!block.drops(next.ticket)) {
+      operation.publish_tile(tile, flag, next.epoch);
+    }
     block.mark(next.ticket, &TaskRecord::published_ns);
   }
 }

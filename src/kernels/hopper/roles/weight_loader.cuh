@@ -10,7 +10,8 @@ namespace tilepipe::kernels::hopper {
 /// `boxes(k, use)` calls `use(offset, box)` for each box of K block `k`.
 template <typename Kernel>
 TILEPIPE_DEVICE void with_weight_boxes(const Kernel& kernel, const Tile& tile, auto action) {
-  constexpr int kStep = kBlockRowBytes / traits(Kernel::Format::kLoop).storage_bytes();
+  constexpr int kRowBytes = Kernel::kConfig.weight_row_bytes;
+  constexpr int kStep = kRowBytes / traits(Kernel::Format::kLoop).storage_bytes();
   const WeightSource source = kernel.operation.weight_source(tile);
   const CUtensorMap* weight = source.map;
   const CUtensorMap* gate = source.gate_map;
@@ -19,7 +20,7 @@ TILEPIPE_DEVICE void with_weight_boxes(const Kernel& kernel, const Tile& tile, a
   };
   const int first = tile.first_column();
   const int columns = tile.stage.tile_columns.value;
-  const int up_offset = tile.is_gated ? columns * kBlockRowBytes : 0;
+  const int up_offset = tile.is_gated ? columns * kRowBytes : 0;
   if (source.layout == WeightLayout::kPlain) {
     action([&](int k, auto use) { use(0, box(weight, k * kStep, first)); });
   } else if (source.layout == WeightLayout::kGateThenUp || Kernel::kConfig.is_quantized) {
@@ -55,7 +56,7 @@ TILEPIPE_DEVICE void prefetch_first_weights(const Kernel& kernel) {
   with_weight_boxes(kernel, tile, [&](auto boxes) {
 #pragma unroll 1
     for (int k = work.k_begin, bytes = 0; k < work.k_end && bytes < kPrefetchBytes;
-         ++k, bytes += plan.tile_width * kBlockRowBytes) {
+         ++k, bytes += plan.tile_width * Kernel::kConfig.weight_row_bytes) {
       boxes(k, [&](int, const auto& box) { ptx::prefetch_box(box, policy); });
     }
   });
@@ -86,9 +87,10 @@ TILEPIPE_DEVICE void run_weight_loader(const Kernel& kernel) {
     }
     const Tile tile(block, work);
     const StageSchedule& stage = tile.stage;
-    const Operand weights{block.weight_offset(),
-                          work.needs_weights ? stage.plan.tile_width * kBlockRowBytes : 0,
-                          work.weight_sharers, ptx::cache_policy(stage.plan.stream_weights)};
+    const Operand weights{
+        block.weight_offset(),
+        work.needs_weights ? stage.plan.tile_width * block.config.weight_row_bytes : 0,
+        work.weight_sharers, ptx::cache_policy(stage.plan.stream_weights)};
 
     int ask_from = work.k_end - Kernel::Operation::kSlotsAhead * stage.plan.slot_depth;
     const auto ask_in_time = [&](int k) {
@@ -100,6 +102,7 @@ TILEPIPE_DEVICE void run_weight_loader(const Kernel& kernel) {
                       (first_slot == 0 || block.schedule().row_tiles == 1);
     const auto gather =
         kernel.operation.template gatherer<kWeightSide>(tile, kernel.format.token_scales(0));
+    kernel.format.prefetch_scales(tile);
     const auto load_scales = kernel.format.weight_scale_loads(tile);
     const auto side_loads = [&](std::uint32_t slot, ptx::Barrier& filled, int k, int blocks) {
       gather(slot, filled, k, blocks);
