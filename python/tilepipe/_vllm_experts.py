@@ -1,4 +1,4 @@
-"""Runs `moe` for the routed experts of large batches.
+"""Runs `moe` for the routed experts.
 
 vLLM calls its experts from an opaque operator, so Python sees the true token count. The router,
 the shared experts and the collectives lie outside the method that we wrap, and stay vLLM's.
@@ -97,10 +97,9 @@ def _kind_of(layer: Any) -> Hashable:
 
 @torch.no_grad()
 def take_experts(config: Any, model: nn.Module, limits: Limits) -> Fates:
-    tokens = max(limits.experts_min_tokens, 1)
     counts, objections = Fates(), dict[Hashable, str | None]()
 
-    def objection(layer: Any) -> str | None:
+    def objection(layer: Any, tokens: int) -> str | None:
         kind = None
         try:
             if config.scheduler_config.max_num_batched_tokens < tokens:
@@ -118,7 +117,9 @@ def take_experts(config: Any, model: nn.Module, limits: Limits) -> Fates:
     for layer in model.modules():
         if not isinstance(layer, RoutedExperts):
             continue
-        if reason := objection(layer):
+        is_fp8 = getattr(layer, "w13_weight", torch.empty(0)).itemsize == 1
+        tokens = max(limits.experts_fp8_min_tokens if is_fp8 else limits.experts_min_tokens, 1)
+        if reason := objection(layer, tokens):
             counts["expert layer", f"left to vLLM, as {reason}"] += 1
         else:
             _take(layer, tokens)

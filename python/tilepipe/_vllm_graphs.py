@@ -1,13 +1,14 @@
-"""Puts `layer` and `mlp` into the graphs that vLLM compiles for few tokens.
+"""Puts `layer` and `mlp` into the graphs that vLLM compiles for few tokens and for many.
 
 vLLM traces a model once, cuts the graph at each attention call, and compiles every piece for each
-range of token counts. We add a range, and rewrite only that one's pieces. So larger batches run
-the very code that they would run without us.
+range of token counts. We add ranges, and rewrite only those ones' pieces. So other batches run the
+very code that they would run without us.
 """
 
 import functools
 import hashlib
 import json
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +26,7 @@ from tilepipe._agreement import Declined, Fates, reason_of
 from tilepipe._graph_calls import value_of
 from tilepipe._graph_rewrite import Rewriter
 from tilepipe._vllm_limits import Limits, mark_compile_cache, options_of_calls
-from tilepipe._vllm_modules import ModuleReader, is_block, most_tokens
+from tilepipe._vllm_modules import ModuleReader, is_block, is_wide, most_tokens
 from tilepipe._vllm_routed import expose_weights, is_expert_block, require_routable
 
 _UNSEEN = "left to vLLM, as only blocks in the compiled graph are taken"
@@ -69,6 +70,11 @@ class CompiledBlocks:
         if self._routable:
             ends.add(limits.expert_layer_max_tokens)
         self._most_tokens = max(ends, default=0)
+        self._prefills: set[nn.Module] = set()
+        self._prefill_tokens = sys.maxsize
+        if limits.dense_max_tokens and any(is_wide(each.gate_up_proj) for each in self._dense):
+            self._prefill_tokens = max(limits.dense_prefill_min_tokens, self._most_tokens + 1)
+            ends.add(self._prefill_tokens - 1)
         if config.compilation_config.use_breakable_cudagraph:
             self._default = "left to vLLM, as it compiles only with VLLM_USE_BREAKABLE_CUDAGRAPH=0"
         elif config.compilation_config.mode != CompilationMode.VLLM_COMPILE:
@@ -101,7 +107,7 @@ class CompiledBlocks:
     def compiler(
         self, compile_piece: Callable[..., Any], whole: GraphModule, inputs: Sequence[Any]
     ) -> Callable[..., Any]:
-        """A `compile_piece` that first rewrites those pieces of `whole` that serve few tokens."""
+        """A `compile_piece` that first rewrites those pieces of `whole` that serve our ranges."""
         # A piece's placeholders share their fake tensors with those of the whole graph.
         placeholders = (node for node in whole.graph.nodes if node.op == "placeholder")
         given = {id(value_of(node)): each for node, each in zip(placeholders, inputs, strict=False)}
@@ -110,7 +116,8 @@ class CompiledBlocks:
 
         def compile_rewritten(piece: GraphModule, *arguments: Any, **keywords: Any) -> Any:
             try:
-                if (tokens := keywords["compile_range"].end) <= self._most_tokens:
+                tokens = keywords["compile_range"]
+                if tokens.end <= self._most_tokens or tokens.start >= self._prefill_tokens:
                     piece = self._rewritten(piece, tokens, given)
             except Exception as error:  # The piece is still whole, so vLLM can go on.
                 self._default = f"left to vLLM, as {reason_of(error)}"
@@ -118,7 +125,7 @@ class CompiledBlocks:
 
         return compile_rewritten
 
-    def _rewritten(self, piece: GraphModule, tokens: int, given: dict[int, Any]) -> GraphModule:
+    def _rewritten(self, piece: GraphModule, tokens: Any, given: dict[int, Any]) -> GraphModule:
         reader = ModuleReader(self.config, self._limits, tokens, self._routable)
         piece, outcomes = self._rewriter.rewrite(
             piece, reader, lambda n: given.get(id(value_of(n)))
@@ -127,16 +134,22 @@ class CompiledBlocks:
         for each in outcomes:
             if each.operation is None:
                 self._outcomes.setdefault(each.block, f"left to vLLM, as {each.reason}")
+            elif tokens.end > self._most_tokens:
+                self._prefills.add(each.block)
             else:
                 note = f" (a longer span was left, as {each.reason})" if each.reason else ""
-                self._outcomes[each.block] = f"`{each.operation}` up to {tokens} tokens{note}"
+                self._outcomes[each.block] = f"`{each.operation}` up to {tokens.end} tokens{note}"
         return piece
 
     def fates(self) -> Fates:
         """Ask once vLLM has compiled, or loaded from its cache."""
         dense = [each for each in self._dense if each in self._outcomes or each not in self._shared]
         nouns = dict.fromkeys(dense, "dense block") | dict.fromkeys(self._experts, "expert layer")
-        counts = Fates((noun, self._outcomes.get(b, self._default)) for b, noun in nouns.items())
+        large = dict.fromkeys(self._prefills, f", and taken from {self._prefill_tokens}")
+        counts = Fates(
+            (noun, self._outcomes.get(block, self._default) + large.get(block, ""))
+            for block, noun in nouns.items()
+        )
         if self._notes is None:
             return counts
         # A cached graph is not rewritten again, so the run that compiled it leaves a note.

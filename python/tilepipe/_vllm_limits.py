@@ -19,10 +19,12 @@ class Limits:
 
     dense_max_tokens: int = MOST_TOKENS
     dense_fp8_max_tokens: int = MOST_FP8_TOKENS
-    # Off, as it has not been timed against vLLM's kernels.
-    expert_layer_max_tokens: int = 0
-    experts_min_tokens: int = 8192
-    # Off, as steps of over 64 tokens then dequantise the weights.
+    dense_prefill_min_tokens: int = 2048
+    # Larger steps may have padding rows, whose experts vLLM skips and `layer` would read.
+    expert_layer_max_tokens: int = 2
+    experts_min_tokens: int = 1
+    experts_fp8_min_tokens: int = 128
+    # Off, as such a layer is ours at every count, and has not been timed beside vLLM's.
     int4: bool = False
     # The CPU back end is there to test with, and is slower than any engine.
     allow_cpu: bool = False
@@ -41,7 +43,9 @@ def _for_any_count(limits: Limits) -> Limits:
         dense_max_tokens=limits.dense_max_tokens and sys.maxsize,
         dense_fp8_max_tokens=limits.dense_fp8_max_tokens and sys.maxsize,
         expert_layer_max_tokens=0,
+        dense_prefill_min_tokens=sys.maxsize,
         experts_min_tokens=1,
+        experts_fp8_min_tokens=1,
     )
 
 

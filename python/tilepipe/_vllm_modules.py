@@ -31,9 +31,13 @@ def is_block(module: nn.Module) -> bool:
     return all(isinstance(getattr(module, name, None), LinearBase) for name in names)
 
 
+def is_wide(linear: Any) -> bool:
+    return getattr(linear, "weight", None) is not None and linear.weight.itemsize == 2
+
+
 def most_tokens(linear: Any, limits: Limits) -> int:
-    is_wide = getattr(linear, "weight", None) is not None and linear.weight.itemsize == 2
-    return limits.dense_max_tokens if is_wide or has_int4(linear) else limits.dense_fp8_max_tokens
+    takes_more = is_wide(linear) or has_int4(linear)
+    return limits.dense_max_tokens if takes_more else limits.dense_fp8_max_tokens
 
 
 def _activation_of(block: Any) -> Activation:
@@ -57,11 +61,11 @@ def _weight_of_linear(linear: Any, read: Read) -> Weight:
 
 @dataclass(frozen=True)
 class ModuleReader:
-    """For a graph that serves up to `tokens`."""
+    """For a graph that serves a range of `tokens`."""
 
     config: Any
     limits: Limits
-    tokens: int
+    tokens: Any
     expert_blocks: list[nn.Module]
     """Those whose weights are in the graph."""
 
@@ -96,13 +100,14 @@ class ModuleReader:
 
     def _linear(self, module: Any, read: Read) -> Linear:
         weight = int4_of(module, read) if has_int4(module) else _weight_of_linear(module, read)
-        if self.tokens > most_tokens(module, self.limits):
+        is_prefill = is_wide(module) and self.tokens.start >= self.limits.dense_prefill_min_tokens
+        if self.tokens.end > most_tokens(module, self.limits) and not is_prefill:
             raise Declined("it would be slower")
         # Only one rank adds the bias of a sum over ranks, and the others do not read it.
         return Linear(weight, read(module.bias))
 
     def _experts(self, block: Any, read: Read) -> Moe:
-        if self.tokens > self.limits.expert_layer_max_tokens:
+        if self.tokens.end > self.limits.expert_layer_max_tokens:
             raise Declined("it would be slower")
         experts, shared = block.experts.routed_experts, shared_expert_of(block)
         gate = getattr(shared, "expert_gate", None)

@@ -13,7 +13,12 @@ from checkpoints import VOCABULARY
 
 NEW_TOKENS, TOP = 3, 20
 EXPERTS_MIN_TOKENS = 80
-SETTINGS = {"allow_cpu": True, "experts_min_tokens": EXPERTS_MIN_TOKENS}
+SETTINGS = {
+    "allow_cpu": True,
+    "expert_layer_max_tokens": 0,
+    "experts_min_tokens": EXPERTS_MIN_TOKENS,
+    "experts_fp8_min_tokens": EXPERTS_MIN_TOKENS,
+}
 OPTIONS = {
     "max_model_len": 192,
     "max_num_batched_tokens": 96,

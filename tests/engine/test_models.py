@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from checkpoints import LAYERS
-from engines import PROMPTS, largest_difference, operations_of, start, tokens_of
+from engines import PROMPTS, SETTINGS, largest_difference, operations_of, start, tokens_of
 
 # Stock vLLM rounds activations to FP8 too, which tilepipe does not for few tokens.
 TOLERANCE, FP8_TOLERANCE = 0.04, 0.2
@@ -28,6 +28,28 @@ def test_layer_is_all_that_runs_between_attention_calls(family, checkpoint, stoc
     assert (calls["layer", 64], calls["linear", 64], calls["linear", 65]) == (LAYERS, 1, 4 * LAYERS)
     # Gemma's logits are larger, so rounding puts each side 0.03 from FP32.
     assert largest_difference(answers, expected) < TOLERANCE * (2 if family == "gemma" else 1)
+
+
+def test_layer_also_runs_large_prefills(checkpoint, stock):
+    expected = stock(checkpoint("llama"))
+    settings = SETTINGS | {"dense_prefill_min_tokens": 80}
+    with start(checkpoint("llama"), settings=settings) as engine:
+        answers, (calls,) = engine.run()
+    assert engine.lines == ["tilepipe: 2 dense blocks: `layer` up to 64 tokens, and taken from 80"]
+    assert tokens_of(calls, "layer").keys() == FEW | {33, 64, 80, 96}
+    assert largest_difference(answers, expected) < TOLERANCE
+
+
+def test_by_default_experts_are_ours_at_every_count(checkpoint, stock):
+    expected = stock(checkpoint("qwen3_moe"))
+    with start(checkpoint("qwen3_moe"), settings={"allow_cpu": True}) as engine:
+        answers, (calls,) = engine.run()
+    assert engine.lines == [
+        "tilepipe: 2 expert layers: `layer` up to 2 tokens; 2 expert layers: `moe` from 1 token"
+    ]
+    assert tokens_of(calls, "expert_layer").keys() == {1, 2}
+    assert tokens_of(calls, "moe").keys() == FEW - {1, 2} | {33, 64, 65, 79, 80, 96}
+    assert largest_difference(answers, expected) < TOLERANCE
 
 
 @pytest.mark.parametrize(("family", "layout"), [("llama", "static"), ("qwen3", "row")])

@@ -87,7 +87,7 @@ def test_kernels_that_read_the_weights_in_another_order(checkpoint, monkeypatch)
 
 
 def test_the_limits_are_settings(checkpoint):
-    settings = {"allow_cpu": True, "dense_max_tokens": 2}
+    settings = SETTINGS | {"dense_max_tokens": 2, "experts_min_tokens": 8192}
     with start(checkpoint("glm4_moe"), settings=settings) as engine:
         _, (calls,) = engine.run(FEW_AND_MANY)
     assert (operations_of(calls), tokens_of(calls, "layer").keys()) == ({"layer"}, {1, 2})

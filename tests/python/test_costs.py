@@ -61,7 +61,7 @@ def test_a_call_takes_only_its_workspace_and_output_and_keeps_only_the_output(ho
     assert requested("current") - before <= result.nbytes
 
 
-@pytest.mark.parametrize("tokens", [1, 256])
+@pytest.mark.parametrize("tokens", [1, 4096])
 def test_a_repeated_eager_call_takes_under_20_us_on_the_host(hopper, tokens, capsys):
     block = random_mlp(hopper, tokens, 1024, 2048)
     x, up, gate, down = (block[name] for name in ("x", "up", "gate", "down"))

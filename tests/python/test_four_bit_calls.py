@@ -64,6 +64,28 @@ def test_a_block(device, kind, dtype, tokens):
     assert_fp8_right(block | CLAMP)
 
 
+@pytest.mark.parametrize("kind", ["int4-64-zeros", "nvfp4-rows"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [8, 24, 64, 88, 128, 136, 208])
+def test_each_width_of_the_hopper_kernel(tiled_device, kind, dtype, tokens):
+    block = fp8_mlp(
+        tiled_device, kind, 2 * tokens - 3, 416, 544, extras=EXTRAS, dtype=DTYPES[dtype]
+    )
+    stages = [{"tile_width": 128}, {"tile_width": 128, "splits": 2}]
+    assert_fp8_right(block, plan={"cluster_size": 2, "token_width": tokens, "stages": stages})
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 11])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_wide_groups_with_zero_points_and_a_long_k(device, dtype, tokens):
+    """Values of one sign, since the offset of a code is then largest beside the result."""
+    x = random_values(tokens, 5000, device=device, dtype=DTYPES[dtype]).abs()
+    weight = tilepipe.quantize(
+        random_values(72, 5000, device=device) / 64, "int4", zero_points=True
+    )
+    assert_close(tilepipe.chain(x, [weight]), x.double() @ four_bit_values(weight).T)
+
+
 @with_secondaries
 @pytest.mark.parametrize("kernel", ["hopper", "cublaslt", "portable"])
 def test_the_other_routes(tiled_device, kind, kernel):
@@ -100,7 +122,7 @@ def test_a_chain_and_groups(device, kind, tokens):
 
 
 @each_kind
-@pytest.mark.parametrize("tokens", [1, 20, 260])
+@pytest.mark.parametrize("tokens", [1, 20, 410])
 @pytest.mark.parametrize("layout", ["merged", "interleaved", "gpt-oss", "ungated"])
 def test_experts(device, kind, tokens, layout):
     keywords = {
@@ -134,13 +156,13 @@ def test_four_bit_experts_beside_other_projections_are_one_launch(device, kind):
         assert _testing.route(**call).plan["decode"]
 
 
-@each_kind
-def test_no_call_copies_a_weight_or_its_scales(device, kind):
+@pytest.mark.parametrize("kind", [*KINDS, "mxfp8"])
+@pytest.mark.parametrize(("tokens", "kernel"), [(1, "decode"), (100, "hopper")])
+def test_no_call_copies_a_weight_or_its_scales(tiled_device, kind, tokens, kernel):
     """2880 is no multiple of a group, and its scales' rows are no multiple of four bytes."""
-    block = fp8_mlp(device, kind, 1, 2880, 2880)
-    if device == "cuda" and _testing.route(**block).backend != "decode":
-        pytest.skip("only the decode kernel takes them as they are")
-    assert least_workspace(block) < 3 * 2880 * 2
+    block = fp8_mlp(tiled_device, kind, tokens, 2880, 2880)
+    block["options"] = tilepipe.Options(kernel=kernel)
+    assert least_workspace(block) == least_workspace(dequantized(block))
 
 
 @with_secondaries
