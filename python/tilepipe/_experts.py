@@ -41,8 +41,8 @@ def moe(
     it. Everything else is as for `mlp`, the backward pass too. `expert_weights` has a gradient.
 
     Outside the decode kernel, quantised weights are dequantised on each call unless both are
-    "mxfp8" or both have FP32 scales. They also are if `gate_up` is "fp8_block", its gate's rows
-    come first, and `intermediate` is no multiple of 64.
+    4-bit, both "mxfp8", or both FP8 with FP32 scales. They also are if `gate_up` is "fp8_block",
+    its gate's rows come first, and `intermediate` is no multiple of 64.
 
     Args:
         x: [..., hidden].

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backend/backend.hpp"
+#include "plan/cost_model.hpp"
 #include "plan/ragged_schedule.hpp"
 #include "program/prepared_call.hpp"
 
@@ -62,14 +63,17 @@ SearchSpace chain_search_space(DType dtype, const ChainShape& shape, const Execu
   const Kernel kernel = wanted_kernel(execution.options.kernel);
   const Kernel own = backend_of(card, kernel).kernel;
   const int count = kernel != Kernel::kCublasLt ? kPlanCandidates : own == Kernel::kHopper ? 1 : 0;
-  SearchSpace space{
-      .plans = ranked_plans(shape, {kernel_spec(own), machine_for(card.name), card.sms}, count),
-      .cublaslt = !traits(shape.main_loop()).is_quantized() &&
-                  (kernel == Kernel::kAuto || kernel == Kernel::kCublasLt),
-      .layer_count = shape.layer_count,
-      .kernel = own,
-      .starts_from_cublaslt = !card.is_hopper(),
-      .cache_key = {shape}};
+  const PlanTarget target{kernel_spec(own), machine_for(card.name), card.sms};
+  const bool expects_cublaslt =
+      kernel == Kernel::kAuto && shape.main_loop() == MainLoop::k16Bit &&
+      predict_cublaslt_us(target.machine, shape) < choose_timed_plan(shape, target).time_us;
+  SearchSpace space{.plans = ranked_plans(shape, target, count),
+                    .cublaslt = !traits(shape.main_loop()).is_quantized() &&
+                                (kernel == Kernel::kAuto || kernel == Kernel::kCublasLt),
+                    .layer_count = shape.layer_count,
+                    .kernel = own,
+                    .starts_from_cublaslt = !card.is_hopper() || expects_cublaslt,
+                    .cache_key = {shape}};
   if (!decodes_chain(execution, dtype, shape)) return space;
   SearchSpace decode = decode_search_space(shape, execution);
   // A winner must not make a call round its activations.

@@ -99,9 +99,9 @@ void run(const Work& work, const Execution& execution, const Overrides& override
   PreparedCall call(work, execution, overrides);
   if (call.workspace_bytes() > execution.workspace.bytes) {
     // The caller may have sized its workspace before this shape was tuned, or for more tokens.
-    Overrides untuned = overrides;
-    untuned.avoids_cublaslt = true;
-    call = PreparedCall(work, execution, untuned);
+    Overrides own_kernel = overrides;
+    own_kernel.avoids_cublaslt = true;
+    call = PreparedCall(work, execution, own_kernel);
   }
   call.run(execution.workspace, execution.stream);
 }

@@ -132,7 +132,8 @@ def test_a_workspace_serves_fewer_tokens_on_either_kernel(device):
 
 def test_the_planner_takes_it_up_to_64_tokens(device):
     def takes_it(tokens, **keywords):
-        return _testing.route(**random_mlp(device, tokens), **keywords).plan.get("decode", False)
+        plan = _testing.route(**random_mlp(device, tokens), **keywords).plan
+        return plan is not None and plan.get("decode", False)
 
     assert [takes_it(tokens) for tokens in (1, 64, 65)] == [True, True, False]
     assert not takes_it(1, options=tilepipe.Options(kernel="hopper"))

@@ -159,10 +159,8 @@ def test_a_choice_that_never_comes_gives_nan_and_an_error(backend, dropped):
 
 def test_a_workspace_serves_fewer_tokens(backend):
     call = random_expert_layer(backend.device, 70, shared="gated")
-    sizes = [
-        _testing.workspace_size(**call | {"x": call["x"][:n], "residual": call["residual"][:n]})
-        for n in range(71)
-    ]
+    calls = [call | {"x": call["x"][:n], "residual": call["residual"][:n]} for n in range(71)]
+    sizes = [_testing.workspace_size(**each, options=backend.options) for each in calls]
     assert sizes == sorted(sizes)
 
 

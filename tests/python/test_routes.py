@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilepipe
-from blocks import assert_right, assert_same_bits, random_mlp
+from blocks import assert_close, assert_right, assert_same_bits, random_mlp, reference
 from tilepipe import Options, _testing
 
 
@@ -43,3 +43,12 @@ def test_a_workspace_without_room_for_cublaslt_serves_the_own_kernel(decode_gpu)
     assert size < _testing.workspace_size(**block)
     workspace = torch.empty(size, dtype=torch.uint8, device=decode_gpu)
     assert_same_bits(_testing.mlp(**block, workspace=workspace), tilepipe.mlp(**block, options=own))
+
+
+def test_a_workspace_for_many_tokens_serves_fewer_on_either_route(decode_gpu):
+    block = random_mlp(decode_gpu, 8192, 1024, 3072)
+    size = _testing.workspace_size(**block)
+    workspace = torch.empty(size, dtype=torch.uint8, device=decode_gpu)
+    for tokens in (1, 65, 256, 1000, 4000, 8000):
+        fewer = block | {"x": block["x"][:tokens]}
+        assert_close(_testing.mlp(**fewer, workspace=workspace), reference(fewer))

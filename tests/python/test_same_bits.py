@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilepipe
-from backends import SCHEDULERS, sized
+from backends import OWN_KERNEL, SCHEDULERS, sized
 from blocks import (
     DTYPES,
     EXTRAS,
@@ -35,10 +35,11 @@ def test_alternating_inputs_where_k_does_not_fill_the_ring(tiled_device, k_block
     tokens, hidden, runs = sized(tiled_device, cpu=(260, 64, 10), gpu=(4096, 1024, 2000))
     block = random_mlp(tiled_device, tokens, hidden, k_blocks * BLOCK_K)
     blocks = [block, with_new_x(block)]
-    expected = [bits(assert_right(each)) for each in blocks]
+    options = tilepipe.Options(kernel=OWN_KERNEL)
+    expected = [bits(assert_right(each, options=options)) for each in blocks]
     changed = torch.zeros((), dtype=torch.bool, device=tiled_device)
     for run in range(runs):
-        changed |= (bits(call(blocks[run % 2])) != expected[run % 2]).any()
+        changed |= (bits(call(blocks[run % 2], options=options)) != expected[run % 2]).any()
     assert not changed
 
 

@@ -161,10 +161,12 @@ int main(int count, char** words) try {
   const auto given = [&](std::string_view word) {
     return std::find(words + 1, words + count, word) != words + count;
   };
+  using enum tilepipe::Kernel;
+  const bool is_few = given("few");
+  const tilepipe::Kernel own = is_few ? kAuto : kHopper;
   const Block block(
-      {.kernel = given("cublaslt") ? tilepipe::Kernel::kCublasLt : tilepipe::Kernel::kAuto,
-       .pipelined = !given("unpipelined")},
-      given("few") ? 9 : 200);
+      {.kernel = given("cublaslt") ? kCublasLt : own, .pipelined = !given("unpipelined")},
+      is_few ? 9 : 200);
   (given("captured") ? run_captured : given("crowded") ? run_crowded : run_plain)(block);
   tilepipe::check();
   std::puts("the results are right");
