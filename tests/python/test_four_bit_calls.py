@@ -150,10 +150,17 @@ def test_a_layer(device, kind, tokens):
 
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
 def test_four_bit_experts_beside_other_projections_are_one_launch(device, kind):
-    call = random_expert_layer(device, 40, recipe=kind, recipes=("fp8_row", None, None, None))
+    tokens = sized(device, cpu=40, gpu=4)
+    call = random_expert_layer(device, tokens, recipe=kind, recipes=("fp8_row", None, None, None))
     assert_layer_right(call)
     if device == "cpu" or _testing.route(**call).backend == "decode":
         assert _testing.route(**call).plan["decode"]
+
+
+@pytest.mark.parametrize("kind", ["int4", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("tokens", [5, 40, 100])
+def test_a_layer_of_four_bit_experts(device, kind, tokens):
+    assert_layer_right(random_expert_layer(device, tokens, recipe=kind))
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "mxfp8"])

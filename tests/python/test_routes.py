@@ -38,7 +38,7 @@ def test_options_that_keep_the_own_kernel(decode_gpu, options):
 
 
 def test_a_workspace_without_room_for_cublaslt_serves_the_own_kernel(decode_gpu):
-    block, own = random_mlp(decode_gpu, 256, 1024, 3072), Options(kernel="hopper")
+    block, own = random_mlp(decode_gpu, 777, 3584, 18944), Options(kernel="hopper")
     size = _testing.workspace_size(**block, options=own)
     assert size < _testing.workspace_size(**block)
     workspace = torch.empty(size, dtype=torch.uint8, device=decode_gpu)

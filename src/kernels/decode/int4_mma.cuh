@@ -1,5 +1,5 @@
 // A step of INT4 weights with groups of 128 or more, for few tokens. Issuing instructions is its
-// limit, so a code takes two: it becomes kUnits plus itself, and the tensor cores do the rest. They
+// limit, so a code takes two: it becomes kBase plus itself, and the tensor cores do the rest. They
 // also add up the tokens, which takes off that offset and the zero point. Scales go on the product.
 #pragma once
 
@@ -13,6 +13,12 @@ inline constexpr int kWideGroupShift = 7;
 template <DType kDType, int kTokens>
 class Int4Steps {
   static constexpr int kOctets = kTokens / 8;
+  /// In FP16 a code goes into the second nibble, on 64. On 1024 the sums would cancel too many
+  /// bits.
+  static constexpr bool kIsHalf = kDType == DType::kFloat16;
+  static constexpr int kCodeShift = kIsHalf ? 4 : 0;
+  static constexpr std::uint32_t kBase = kUnits<kDType> - (kCodeShift << 10);
+  static constexpr float kBelowUnits = kIsHalf ? 1024 - 64 : 0;
 
  public:
   /// Of eight tokens, the product's columns are 0, 4, 1, 5 and so on. No two lanes then meet in a
@@ -38,8 +44,9 @@ class Int4Steps {
       }
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const auto [scale, offset] =
+        auto [scale, offset] =
             FixedElement<kDType>::unpack(__shfl_sync(~0U, words.of[row][group], source, 4));
+        if constexpr (kIsHalf) offset -= kBelowUnits;
 #pragma unroll
         for (int i = 0; i < kTokens / 4; ++i) {
           const int place = 2 * row + i % 2;
@@ -73,8 +80,10 @@ class Int4Steps {
       ptx::Fragment weights[2];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        weights[i / 4][i % 4] = ptx::mask_and_set(codes[2 * half + i % 2] >> 4 * (i / 2),
-                                                  0x000F000F, kUnits<kDType> * 0x10001);
+        const std::uint32_t word = codes[2 * half + i % 2];
+        const int shift = 4 * (i / 2) - kCodeShift;
+        weights[i / 4][i % 4] = ptx::mask_and_set(shift < 0 ? word << kCodeShift : word >> shift,
+                                                  0x000F000F << kCodeShift, kBase * 0x10001);
       }
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
