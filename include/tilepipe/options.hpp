@@ -17,8 +17,8 @@ enum class Scheduler : std::uint8_t {
 
 /// Which GPU code runs. The CPU back end follows the plans of kDecode or else of kHopper.
 enum class Kernel : std::uint8_t {
-  /// The tuned route if there is one, else kDecode or kHopper on sm_90. Other GPUs take kCublasLt
-  /// for dense blocks, and kPortable for experts, for groups and when a scheduler is named.
+  /// The tuned route if there is one, else on sm_90 the one expected to be fastest. Other GPUs take
+  /// kCublasLt for dense blocks, and kPortable for experts, for groups and with a named scheduler.
   kAuto,
   kHopper,    ///< The tile-pipelined kernel for sm_90.
   kCublasLt,  ///< One cuBLASLt call for each GEMM.
