@@ -72,7 +72,8 @@ class CompiledBlocks:
         self._most_tokens = max(ends, default=0)
         self._prefills: set[nn.Module] = set()
         self._prefill_tokens = sys.maxsize
-        if limits.dense_max_tokens and any(is_wide(each.gate_up_proj) for each in self._dense):
+        takes_prefills = limits.dense_max_tokens and limits.dense_prefill_min_tokens
+        if takes_prefills and any(is_wide(each.gate_up_proj) for each in self._dense):
             self._prefill_tokens = max(limits.dense_prefill_min_tokens, self._most_tokens + 1)
             ends.add(self._prefill_tokens - 1)
         if config.compilation_config.use_breakable_cudagraph:

@@ -19,11 +19,11 @@ class Limits:
 
     dense_max_tokens: int = MOST_TOKENS
     dense_fp8_max_tokens: int = MOST_FP8_TOKENS
-    dense_prefill_min_tokens: int = 2048
-    # Larger steps may have padding rows, whose experts vLLM skips and `layer` would read.
-    expert_layer_max_tokens: int = 2
+    # These two are off, as no server on a GPU has run them.
+    dense_prefill_min_tokens: int = 0
+    expert_layer_max_tokens: int = 0
     experts_min_tokens: int = 1
-    experts_fp8_min_tokens: int = 128
+    experts_fp8_min_tokens: int = 1024
     # Off, as such a layer is ours at every count, and has not been timed beside vLLM's.
     int4: bool = False
     # The CPU back end is there to test with, and is slower than any engine.
@@ -43,7 +43,7 @@ def _for_any_count(limits: Limits) -> Limits:
         dense_max_tokens=limits.dense_max_tokens and sys.maxsize,
         dense_fp8_max_tokens=limits.dense_fp8_max_tokens and sys.maxsize,
         expert_layer_max_tokens=0,
-        dense_prefill_min_tokens=sys.maxsize,
+        dense_prefill_min_tokens=0,
         experts_min_tokens=1,
         experts_fp8_min_tokens=1,
     )

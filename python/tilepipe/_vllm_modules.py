@@ -100,7 +100,9 @@ class ModuleReader:
 
     def _linear(self, module: Any, read: Read) -> Linear:
         weight = int4_of(module, read) if has_int4(module) else _weight_of_linear(module, read)
-        is_prefill = is_wide(module) and self.tokens.start >= self.limits.dense_prefill_min_tokens
+        is_prefill = (
+            is_wide(module) and 0 < self.limits.dense_prefill_min_tokens <= self.tokens.start
+        )
         if self.tokens.end > most_tokens(module, self.limits) and not is_prefill:
             raise Declined("it would be slower")
         # Only one rank adds the bias of a sum over ranks, and the others do not read it.

@@ -67,6 +67,8 @@ TEST(MachineFiles, LinksAreOptional) {
 
 TEST(MachineFiles, AFitThatIsLeftOutIsThatOfTheH100) {
   json file = machine_file("h200");
+  file.erase("cublaslt");
+  file.erase("decode");
   file["fp8"] = {{"width_us", 0}};
   Machine expected = find_shipped_machine("h100").value();
   expected.name = "H200";
