@@ -21,11 +21,16 @@ from tilepipe._patch_wrappers import change_class, has_own
 # The names of the two projections, in the layers that are known to hold them beside attention.
 INLINE_PAIRS = ({"fc1", "fc2"}, {"intermediate", "output"})
 
+Form = MlpForm | Llama4Form | LongcatForm
+# A block holds only its form's number. Compiled code checks every field that it has read, before
+# each run, and so does that once for all equal blocks.
+_FORMS: dict[int, Form] = {}
+
 
 class Proof(NamedTuple):
     """`form` stands for the whole forward, or else for an excerpt of the method `name`."""
 
-    form: MlpForm | Llama4Form | LongcatForm
+    form: Form
     name: str = "forward"
     excerpt: Excerpt | None = None
 
@@ -67,7 +72,7 @@ def _run(module: Any, inputs: tuple[Any, ...]) -> Any:
     """Returns None if the block's own code has to run."""
     if (site := getattr(module, "_tilepipe_site", None)) is None:
         return None  # A wrapper or a subclass that came later may outlive the patch.
-    form = module._tilepipe_form
+    form = _FORMS[module._tilepipe_form]
     try:
         if not site.recomputes and type(form) is MlpForm and form.is_trained(module, inputs):
             site.count_fallback("it needs a gradient, and recompute is False")
@@ -138,11 +143,19 @@ def _patched_class(
     return type(original.__name__, (original,), members)
 
 
+def _number_of(form: Form) -> int:
+    for number, known in list(_FORMS.items()):
+        if type(known) is type(form) and known == form:
+            return number
+    _FORMS[id(form)] = form
+    return id(form)
+
+
 def patch_dense(module: nn.Module, proof: Proof, site: Site) -> None:
     form, name, excerpt = proof
     kind: Any = type(module)
     change_class(module, _patched_class(kind, getattr(kind, name), form.input_names, name, excerpt))
-    vars(module).update(_tilepipe_form=form, _tilepipe_site=site)
+    vars(module).update(_tilepipe_form=_number_of(form), _tilepipe_site=site)
 
 
 @functools.cache

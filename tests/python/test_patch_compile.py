@@ -339,3 +339,41 @@ def test_unpatch_and_a_copy(model):
     tilepipe.unpatch(model)
     assert run_and_check(compiled, model, inputs) == []
     assert run_and_check(compile_it(twin), twin, inputs) == [WHOLE]
+
+
+def patched_blocks(*activations):
+    blocks = nn.Sequential(
+        *(nn.Sequential(nn.Linear(HIDDEN, 32), f, nn.Linear(32, HIDDEN)) for f in activations)
+    )
+    randomize(blocks, "cpu")
+    assert len(tilepipe.patch(blocks).patched) == len(activations)
+    return blocks
+
+
+def test_equal_blocks_share_the_guards_of_their_proof():
+    """Guards run before each call, and on a small model they cost more than `mlp` saves."""
+
+    def guards_of_proofs(count):
+        torch.compiler.reset()
+        blocks = patched_blocks(*(nn.SiLU() for _ in range(count)))
+
+        def run(x):
+            return blocks(x)
+
+        compile_it(run)(torch.randn(3, HIDDEN).bfloat16())
+        (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(run.__code__)
+        return sum(
+            "EQUALS_MATCH" in g and ".premises" in g for g in str(entry.guard_manager).split("\n")
+        )
+
+    assert guards_of_proofs(4) == guards_of_proofs(1) > 0
+
+
+def test_one_compiled_function_tells_unlike_blocks_apart():
+    run, x = compile_it(lambda block, x: block(x)), torch.randn(3, HIDDEN).bfloat16()
+    blocks = patched_blocks(nn.GELU(), nn.ReLU(), nn.GELU("tanh"), nn.SiLU())
+    for block in blocks:
+        assert torch.equal(run(block, x), block(x))
+    patched_blocks(nn.SiLU(inplace=True))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(run(blocks[0], x), blocks[0](x))
