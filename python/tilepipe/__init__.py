@@ -1,4 +1,4 @@
-"""MLP blocks as one tile-pipelined launch, on PyTorch tensors.
+"""The dense and expert layers of large models, pipelined tile by tile, on PyTorch tensors.
 
 A call runs where its tensors lie: GPU tensors on the GPU, CPU tensors on the CPU back end.
 """

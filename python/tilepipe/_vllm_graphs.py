@@ -146,7 +146,7 @@ class CompiledBlocks:
         """Ask once vLLM has compiled, or loaded from its cache."""
         dense = [each for each in self._dense if each in self._outcomes or each not in self._shared]
         nouns = dict.fromkeys(dense, "dense block") | dict.fromkeys(self._experts, "expert layer")
-        large = dict.fromkeys(self._prefills, f", and taken from {self._prefill_tokens}")
+        large = dict.fromkeys(self._prefills, f", and from {self._prefill_tokens} on")
         counts = Fates(
             (noun, self._outcomes.get(block, self._default) + large.get(block, ""))
             for block, noun in nouns.items()

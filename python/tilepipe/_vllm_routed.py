@@ -37,6 +37,8 @@ def require_routable(config: Any, block: Any) -> None:
         raise Declined("the ranks add up its result")
     if config.aux_output_config.enable_return_routed_experts:
         raise Declined("the chosen experts are returned")
+    if config.compilation_config.fast_moe_cold_start and not moe_runner._USE_LAYERNAME:
+        raise Declined("with fast_moe_cold_start, vLLM finds a block by counting calls")
     known = runner, gate, shared, getattr(shared, "expert_gate", None)
     if (
         (type(runner), type(runner.routed_experts)) != (moe_runner.MoERunner, RoutedExperts)

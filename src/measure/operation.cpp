@@ -65,8 +65,8 @@ SearchSpace chain_search_space(DType dtype, const ChainShape& shape, const Execu
   const int count = kernel != Kernel::kCublasLt ? kPlanCandidates : own == Kernel::kHopper ? 1 : 0;
   const PlanTarget target{kernel_spec(own), machine_for(card.name), card.sms};
   const bool expects_cublaslt =
-      kernel == Kernel::kAuto && shape.main_loop() == MainLoop::k16Bit &&
-      predict_cublaslt_us(target.machine, shape) < choose_timed_plan(shape, target).time_us;
+      kernel == Kernel::kAuto &&
+      prefers_cublaslt(target.machine, dtype, shape, choose_timed_plan(shape, target).time_us);
   SearchSpace space{.plans = ranked_plans(shape, target, count),
                     .cublaslt = !traits(shape.main_loop()).is_quantized() &&
                                 (kernel == Kernel::kAuto || kernel == Kernel::kCublasLt),

@@ -283,11 +283,15 @@ double predict_us(const KernelSpec& kernel, const Machine& machine, const PlanSh
   return Playback(kernel, machine, schedule, costs).run(give_up_us);
 }
 
-double predict_cublaslt_us(const Machine& machine, const ChainShape& shape) {
+bool prefers_cublaslt(const Machine& machine, DType dtype, const ChainShape& shape, double own_us) {
+  if (shape.main_loop() != MainLoop::k16Bit) return false;
   const LibraryFit& fit = machine.cublaslt;
   const auto tokens = static_cast<double>(shape.tokens);
   double total_us = 0;
   for (const LayerShape& layer : shape.layers()) {
+    // It stores sums before their activation, where FP16 could overflow.
+    if (dtype == DType::kFloat16 && (layer.gated || layer.activation != Activation::kIdentity))
+      return false;
     const auto bytes = static_cast<double>(layer.weight_bytes());
     const double memory_us = transfer_us(bytes, machine.dram_gb_per_s);
     const double arithmetic_us = 2 * tokens * bytes / kElementBytes / (fit.tflops * 1e6);
@@ -300,7 +304,7 @@ double predict_cublaslt_us(const Machine& machine, const ChainShape& shape) {
     const auto values = static_cast<double>(layer.weight_rows() + layer.outputs);
     total_us += fit.pass_us + transfer_us(tokens * values * kElementBytes, fit.pass_gb_per_s);
   }
-  return total_us;
+  return total_us < own_us;
 }
 
 }  // namespace tilepipe

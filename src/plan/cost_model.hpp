@@ -18,7 +18,7 @@ inline constexpr double kNoLimit = std::numeric_limits<double>::infinity();
 double predict_us(const KernelSpec& kernel, const Machine& machine, const PlanShape& shape,
                   const Plan& plan, int first_layer, int layer_count, double give_up_us = kNoLimit);
 
-/// The time of a 16-bit chain on cuBLASLt, with the whole GPU.
-double predict_cublaslt_us(const Machine& machine, const ChainShape& shape);
+/// Whether cuBLASLt, with the whole GPU, should take under `own_us` and has the same range.
+bool prefers_cublaslt(const Machine& machine, DType dtype, const ChainShape& shape, double own_us);
 
 }  // namespace tilepipe

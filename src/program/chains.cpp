@@ -26,7 +26,7 @@ bool Lowering::takes(const Tuned& winner) const {
   return !plan->is_decode && options.kernel != Kernel::kCublasLt;
 }
 
-Tuned Lowering::quicker_route(const ChainShape& shape) const {
+Tuned Lowering::quicker_route(DType dtype, const ChainShape& shape) const {
   const Options& options = execution_.options;
   // The model of cuBLASLt is for the whole GPU.
   const bool may_leave = !execution_.device.is_cpu() && shape.main_loop() == MainLoop::k16Bit &&
@@ -35,7 +35,8 @@ Tuned Lowering::quicker_route(const ChainShape& shape) const {
   if (!may_leave) return plan_for(shape);
   const PlanTarget target = plan_target(execution_);
   const auto [time_us, plan] = choose_timed_plan(shape, target);
-  const bool leaves = predict_cublaslt_us(target.machine, shape) < time_us && gpu::has_cublaslt();
+  const bool leaves =
+      prefers_cublaslt(target.machine, dtype, shape, time_us) && gpu::has_cublaslt();
   return leaves ? Tuned(gpu::CublasLtChoice{}) : Tuned(plan);
 }
 
@@ -76,7 +77,7 @@ void Lowering::add_part(const Chain& chain) {
   if (winner && !takes(*winner)) winner.reset();
   const Tuned choice = winner                 ? *winner
                        : defaults_to_cublaslt ? Tuned(gpu::CublasLtChoice{})
-                                              : quicker_route(shape);
+                                              : quicker_route(chain.dtype, shape);
 
   // Fewer tokens may take the other route, so the workspace must hold either.
   const Arena shared = arena_;

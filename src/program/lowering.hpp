@@ -100,7 +100,7 @@ class Lowering {
   /// Whether the options allow a winner on another route than the decode kernel.
   [[nodiscard]] bool takes(const Tuned& winner) const;
   /// The planner's choice, or cuBLASLt where the options allow it and it is predicted to win.
-  [[nodiscard]] Tuned quicker_route(const ChainShape& shape) const;
+  [[nodiscard]] Tuned quicker_route(DType dtype, const ChainShape& shape) const;
   void note_route(Route route);
 
   /// Lets the next steps use the workspace from `mark` on again.

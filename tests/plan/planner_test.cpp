@@ -173,6 +173,19 @@ TEST(CostModel, ChargesExpertsForEveryWeightThatTheyUse) {
   }
 }
 
+TEST(CostModel, PrefersCublasLtOnlyWhereItIsQuickerAndHasTheRange) {
+  const auto prefers = [](DType dtype, const ChainShape& shape) {
+    const PlanTarget target = h100(132);
+    return prefers_cublaslt(target.machine, dtype, shape, choose_timed_plan(shape, target).time_us);
+  };
+  const ChainShape small = mlp_shape(256, 1024, 3072, Activation::kSilu, true);
+  EXPECT_TRUE(prefers(DType::kBFloat16, small));
+  EXPECT_FALSE(prefers(DType::kBFloat16, llama(128)));
+  EXPECT_FALSE(prefers(DType::kBFloat16, with_main_loop(small, MainLoop::kFp8)));
+  EXPECT_FALSE(prefers(DType::kFloat16, small));
+  EXPECT_TRUE(prefers(DType::kFloat16, mlp_shape(256, 1024, 3072, Activation::kIdentity, false)));
+}
+
 TEST(CostModel, GivesUpOnlyOnPlansThatWouldLose) {
   for (int seed = 0; seed < 60; ++seed) {
     Draw draw(5000 + seed);
