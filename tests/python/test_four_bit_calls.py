@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilepipe
-from backends import sized
+from backends import require_decode_kernel, sized
 from blocks import (
     CLAMP,
     DTYPES,
@@ -149,12 +149,14 @@ def test_a_layer(device, kind, tokens):
 
 
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
-def test_four_bit_experts_beside_other_projections_are_one_launch(device, kind):
-    tokens = sized(device, cpu=40, gpu=4)
+@pytest.mark.parametrize(("tokens", "kernel"), [(4, "auto"), (40, "decode")])
+def test_four_bit_experts_beside_other_projections_are_one_launch(device, kind, tokens, kernel):
+    if device == "cuda":
+        require_decode_kernel()
+    options = tilepipe.Options(kernel=kernel)
     call = random_expert_layer(device, tokens, recipe=kind, recipes=("fp8_row", None, None, None))
-    assert_layer_right(call)
-    if device == "cpu" or _testing.route(**call).backend == "decode":
-        assert _testing.route(**call).plan["decode"]
+    assert_layer_right(call, options=options)
+    assert _testing.route(**call, options=options).plan["decode"]
 
 
 @pytest.mark.parametrize("kind", ["int4", "mxfp4", "nvfp4"])
