@@ -160,8 +160,9 @@ def test_a_choice_that_never_comes_gives_nan_and_an_error(backend, dropped):
 def test_a_workspace_serves_fewer_tokens(backend):
     call = random_expert_layer(backend.device, 70, shared="gated")
     calls = [call | {"x": call["x"][:n], "residual": call["residual"][:n]} for n in range(71)]
-    sizes = [_testing.workspace_size(**each, options=backend.options) for each in calls]
-    assert sizes == sorted(sizes)
+    for options in (None, backend.options):
+        sizes = [_testing.workspace_size(**each, options=options) for each in calls]
+        assert sizes == sorted(sizes)
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 100])
