@@ -40,6 +40,11 @@ target_compile_definitions(
 target_compile_options(
   tilepipe_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Werror=switch>"
                               "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-warn-spills>")
+# Lowering a call copies structs of some hundred bytes, for which GCC's `rep movs` is slow to start.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(tilepipe_settings
+                         INTERFACE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-mstringop-strategy=libcall>)
+endif()
 if(TILEPIPE_WERROR)
   target_compile_options(
     tilepipe_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Werror>"

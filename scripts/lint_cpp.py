@@ -54,6 +54,7 @@ class Unit:
         words[words.index(self.entry["file"])] = str(self.file)
         words += dict.fromkeys(f"-iquote{part.parent}" for part in self.parts)
         # clang does not know all of GCC's options.
+        words = [word for word in words if not word.startswith("-mstringop")]
         words += ["-Qunused-arguments", "-Wno-unknown-warning-option"]
         return {"directory": self.entry["directory"], "file": str(self.file), "arguments": words}
 

@@ -6,6 +6,13 @@
 #include <algorithm>
 
 namespace tilepipe::python {
+namespace {
+
+std::uint8_t digest(std::string_view name) {
+  return static_cast<std::uint8_t>(name.front() + 7 * name.back() + 31 * name.size());
+}
+
+}  // namespace
 
 std::string Argument::label() const {
   return index < 0 ? std::string(name) : fmt::format("{}[{}]", name, index);
@@ -61,13 +68,23 @@ void Argument::refuse_class(std::string_view expected) const {
                           expected));
 }
 
+Signature::Signature(std::string label, std::vector<std::string> all)
+    : operation(std::move(label)), names(std::move(all)) {
+  for (std::size_t place = names.size(); place-- > 0;)
+    first_places[digest(names[place])] = static_cast<std::uint8_t>(place);
+}
+
+std::size_t Signature::place_of(std::string_view name) const {
+  return std::find(names.begin() + first_places[digest(name)], names.end(), name) - names.begin();
+}
+
 bool Arguments::has(std::string_view name) const {
-  return std::ranges::find(signature.names, name) != signature.names.end();
+  return signature.place_of(name) < signature.names.size();
 }
 
 Argument Arguments::operator[](std::string_view name) const {
   // Past the end, Python raises IndexError.
-  const auto place = std::ranges::find(signature.names, name) - signature.names.begin();
+  const auto place = static_cast<Py_ssize_t>(signature.place_of(name));
   PyObject* value = PyTuple_GetItem(values.ptr(), place);
   if (value == nullptr) throw nb::python_error();
   return {signature.operation, signature.names[place], value};

@@ -1,6 +1,8 @@
 // The arguments of a Python call, by the names that its function's signature gives them.
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -46,8 +48,15 @@ struct Argument {
 
 /// The package makes one for each way to call an operation, so that a call passes only a tuple.
 struct Signature {
+  Signature(std::string label, std::vector<std::string> all);
+
+  /// The size of `names` if there is none such.
+  [[nodiscard]] std::size_t place_of(std::string_view name) const;
+
   std::string operation;
   std::vector<std::string> names;
+  /// Where a search by name starts.
+  std::array<std::uint8_t, 256> first_places{};
 };
 
 struct Arguments {

@@ -41,20 +41,37 @@ DType read_dtype(const Argument& argument) {
                                        : ""));
 }
 
+std::optional<DType> dtype_of(nb::dlpack::dtype type) {
+  using Code = nb::dlpack::dtype_code;
+  if (type.bits != 16 || type.lanes != 1) return std::nullopt;
+  if (type.code == static_cast<std::uint8_t>(Code::Bfloat)) return DType::kBFloat16;
+  if (type.code == static_cast<std::uint8_t>(Code::Float)) return DType::kFloat16;
+  return std::nullopt;
+}
+
 }  // namespace
 
 Tensor::Tensor(const Argument& argument) : argument_(require_tensor(argument)) {
-  dtype_ = read_dtype(argument);
-  read_view();
+  const auto described = describe_plain(object());
+  const std::optional<DType> known = described ? dtype_of(described->dtype) : std::nullopt;
+  dtype_ = known ? *known : read_dtype(argument);
+  read_view(described);
 }
 
 Tensor::Tensor(const Argument& argument, AnyDType /*unused*/)
     : argument_(require_tensor(argument)) {
-  read_view();
+  read_view(describe_plain(object()));
 }
 
-void Tensor::read_view() {
-  if (!read_quickly()) {
+void Tensor::read_view(const std::optional<nb::dlpack::dltensor>& described) {
+  if (described) {
+    if (described->device.device_type == nb::device::cuda::value)
+      device_ = usable_gpu(argument_, described->device.device_id);
+    data_ = static_cast<char*>(described->data) + described->byte_offset;
+    rank_ = described->ndim;
+    size_values_ = described->shape;
+    stride_values_ = described->strides;
+  } else {
     read_device();
     read_storage();
   }
@@ -64,29 +81,6 @@ void Tensor::read_view() {
   if (!has_dense_rows && object().attr(torch().is_neg)().ptr() == Py_True) {
     argument_.refuse_value("is a negated view, but must hold its values; pass its resolve_neg()");
   }
-}
-
-/// False for all that is not plainly usable, which the slow way then takes or refuses.
-bool Tensor::read_quickly() {
-  const bool is_plain =
-      object().type().is(torch().tensor_type) || object().type().is(torch().parameter_type);
-  if (!is_plain || torch().describe == nullptr) return false;
-  nb::dlpack::dltensor found;
-  if (torch().describe(object().ptr(), &found) != 0) {
-    PyErr_Clear();
-    return false;
-  }
-  const bool is_cuda = found.device.device_type == nb::device::cuda::value;
-  if ((!is_cuda && found.device.device_type != nb::device::cpu::value) || found.data == nullptr ||
-      found.ndim == 0 || found.strides == nullptr) {
-    return false;
-  }
-  if (is_cuda) device_ = usable_gpu(argument_, found.device.device_id);
-  data_ = static_cast<char*>(found.data) + found.byte_offset;
-  rank_ = found.ndim;
-  size_values_ = found.shape;
-  stride_values_ = found.strides;
-  return true;
 }
 
 nb::list Tensor::shape_list() const {

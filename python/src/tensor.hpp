@@ -54,8 +54,7 @@ class Tensor {
  private:
   [[nodiscard]] std::int64_t size(int dimension) const;
   [[nodiscard]] std::int64_t stride(int dimension) const;
-  void read_view();
-  [[nodiscard]] bool read_quickly();
+  void read_view(const std::optional<nb::dlpack::dltensor>& described);
   void read_device();
   [[nodiscard]] nb::list shape_list() const;
   void read_storage();

@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <optional>
 #include <string>
 
 #include "dlpack.hpp"
@@ -81,6 +82,24 @@ inline void* to_pointer(nb::handle address) {
   void* pointer = PyLong_AsVoidPtr(address.ptr());
   if (pointer == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
   return pointer;
+}
+
+/// Nothing for all that is not plainly usable, which Python's attributes then describe.
+inline std::optional<nb::dlpack::dltensor> describe_plain(nb::handle tensor) {
+  const nb::handle type = tensor.type();
+  if (!(type.is(torch().tensor_type) || type.is(torch().parameter_type)) ||
+      torch().describe == nullptr) {
+    return std::nullopt;
+  }
+  nb::dlpack::dltensor found;
+  if (torch().describe(tensor.ptr(), &found) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const int device = found.device.device_type;
+  const bool is_usable = (device == nb::device::cuda::value || device == nb::device::cpu::value) &&
+                         found.data != nullptr && found.ndim > 0 && found.strides != nullptr;
+  return is_usable ? std::optional(found) : std::nullopt;
 }
 
 inline void* data_of(nb::handle tensor) {

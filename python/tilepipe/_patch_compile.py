@@ -5,6 +5,7 @@ gets the result, and a back end's cache is keyed by the graph as it is rewritten
 """
 
 import os
+import re
 from typing import Any
 
 import torch
@@ -35,6 +36,11 @@ from tilepipe._torch_private import Tracing, is_plain_fake
 _OFFERED = "tilepipe_offered"
 _DEADLINES = ("timeout_s", "on_timeout")
 _FP8_RECIPES = ("fp8_tensor", "fp8_row", "fp8_block")
+# The package's own globals, `mlp`'s schema and the blocks' formulas never change. Checking them
+# before every run would cost a small model more than its blocks gain.
+_CONSTANTS = re.compile(
+    r"G\['__import_tilepipe\w*'\]\.(\w+$|\w+\.__code__$|MLP\.|_FORMS\[\d+\]\.(block|around))"
+)
 
 
 def offer_last_block(tracing: Tracing) -> None:
@@ -45,6 +51,7 @@ def offer_last_block(tracing: Tracing) -> None:
         return
     if not any(_OFFERED in node.meta for node in nodes):
         tracing.when_complete(lambda module: _widen(module, not tracing.has_marked_sizes()))
+        tracing.when_complete(lambda _: tracing.drop_guards(_CONSTANTS))
     block.meta[_OFFERED] = True
 
 

@@ -4,6 +4,7 @@ Each has no public form, or one that costs microseconds on every call. A new ver
 may move any of them.
 """
 
+import re
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -104,6 +105,12 @@ class Tracing:
     def when_complete(self, edit: Callable[[GraphModule], None]) -> None:
         """That is before any back end, or its cache, sees the graph."""
         self._output.add_graph_finalizer(edit)
+
+    def drop_guards(self, names: re.Pattern[str]) -> None:
+        """Those so far on values whose path from the frame matches."""
+        guards = self._output.guards
+        for guard in [each for each in guards if names.match(each.name)]:
+            guards.inner.discard(guard)
 
     def has_marked_sizes(self) -> bool:
         """Whether `mark_dynamic` was used, after which a guard on a size may be an error."""

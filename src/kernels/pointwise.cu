@@ -139,6 +139,39 @@ __global__ void __launch_bounds__(kPointwiseThreads)
          {of(gate.x, value.x), of(gate.y, value.y), of(gate.z, value.z), of(gate.w, value.w)});
 }
 
+/// The same without a gate, for an aligned bias or none. A thread takes two rows, since one load
+/// for each would not keep DRAM busy.
+template <DType kDType, Activation kActivation>
+__global__ void __launch_bounds__(kPointwiseThreads)
+    plain_activation(Pointwise operands, Divisor row_blocks) {
+  const ChunkPlace at = own_position(operands.out, row_blocks);
+  const auto piece = [&](const ConstMatrix& matrix, int i) {
+    return static_cast<const uint4*>(matrix.data) +
+           ((2 * at.row + i) * matrix.row_stride + at.column) / kChunkElements;
+  };
+  const bool has_second = 2 * at.row + 1 < operands.out.rows;
+  ptx::wait_and_admit_next_kernel();
+  if (at.count <= 0) return;
+  const uint4 values[] = {__ldcg(piece(operands.value, 0)),
+                          __ldcg(piece(operands.value, has_second ? 1 : 0))};
+  const uint4 bias =
+      operands.bias.data != nullptr ? __ldca(piece({.data = operands.bias.data}, 0)) : uint4{};
+  const auto of = [](std::uint32_t sums, std::uint32_t biases) {
+    using Element = FixedElement<kDType>;
+    const float2 first = Element::unpack(sums);
+    const float2 second = Element::unpack(biases);
+    return Element::pack(activate<kActivation>(first.x + second.x),
+                         activate<kActivation>(first.y + second.y));
+  };
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const uint4& sums = values[i];
+    if (i > 0 && !has_second) break;
+    __stcg(const_cast<uint4*>(piece(operands.out, i)),
+           {of(sums.x, bias.x), of(sums.y, bias.y), of(sums.z, bias.z), of(sums.w, bias.w)});
+  }
+}
+
 /// It moves up to 12 bytes for each element, which hides the run-time choice of activation.
 template <DType kDType>
 __global__ void __launch_bounds__(kPointwiseThreads)
@@ -212,19 +245,26 @@ cudaError_t launch_norm(DType dtype, const RowNorm& norm, const SmallLaunch& lau
 cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
                              const SmallLaunch& launch) {
   const auto& [value, gate, bias, gate_bias, out, clamp] = operands;
-  const bool is_plain = gate.data != nullptr && bias.data == nullptr && gate_bias.data == nullptr &&
-                        !clamp.is_needed && out.columns % kChunkElements == 0 &&
-                        has_aligned_rows(value) && has_aligned_rows(gate) && has_aligned_rows(out);
+  const bool is_aligned =
+      out.columns % kChunkElements == 0 && has_aligned_rows(value) && has_aligned_rows(out);
+  const bool is_plain_gate = is_aligned && gate.data != nullptr && has_aligned_rows(gate) &&
+                             bias.data == nullptr && gate_bias.data == nullptr && !clamp.is_needed;
+  const bool is_plain = is_aligned && gate.data == nullptr &&
+                        (bias.data == nullptr ||
+                         has_aligned_rows({bias.data, 1, bias.size, bias.size, bias.stride}));
   const auto kernel = visit_activation(activation, [&](auto constant) {
-    constexpr Activation kActivation = constant.value;
-    if (dtype == DType::kBFloat16) {
-      return is_plain ? plain_gate<DType::kBFloat16, kActivation>
-                      : pointwise<DType::kBFloat16, kActivation>;
-    }
-    return is_plain ? plain_gate<DType::kFloat16, kActivation>
-                    : pointwise<DType::kFloat16, kActivation>;
+    const auto choose = [&]<DType kDType>() {
+      constexpr Activation kActivation = decltype(constant)::value;
+      return is_plain_gate ? plain_gate<kDType, kActivation>
+             : is_plain    ? plain_activation<kDType, kActivation>
+                           : pointwise<kDType, kActivation>;
+    };
+    return dtype == DType::kBFloat16 ? choose.template operator()<DType::kBFloat16>()
+                                     : choose.template operator()<DType::kFloat16>();
   });
-  return launch_over(operands.out, kernel, operands, launch);
+  Matrix grid = out;
+  if (is_plain) grid.rows = ceil_div(out.rows, 2);
+  return launch_over(grid, kernel, operands, launch);
 }
 
 cudaError_t launch_activation_gradient(const ActivationGradient& step, const SmallLaunch& launch) {

@@ -33,6 +33,7 @@ struct Launch {
   /// Pretends that the previous launch had this epoch.
   std::optional<std::uint32_t> epoch = std::nullopt;
   MissedDeadline* miss_record = nullptr;
+  bool is_captured = false;
 };
 
 /// What the stages of a decode launch need beside their own operands, if any is for experts.

@@ -1,18 +1,21 @@
 #include "runtime/executor.hpp"
 
 #include "backend/backend.hpp"
+#include "backend/cuda/streams.hpp"
 
 namespace tilepipe {
 
 void execute(Program& program, const Execution& execution, const MissScope& scope, Queues* queues) {
+  const bool is_captured = !execution.device.is_cpu() && gpu::is_in_capture(execution.stream);
   // Ahead of any launch, since making the first record may wait for the GPU.
-  MissedDeadline* const record = miss_record(execution, scope);
+  MissedDeadline* const record = miss_record(execution, scope, is_captured);
   const auto run = [&](int index, CUstream_st* stream) {
     ProgramStep& step = program[index];
     const Execution where{step.device, stream, {}, step.options};
     const auto bind = [&](Launch& launch) {
       launch.execution = where;
       launch.miss_record = record;
+      launch.is_captured = is_captured;
     };
     if (auto* launch = std::get_if<KernelLaunch>(&step.action)) {
       bind(*launch->request);

@@ -134,13 +134,10 @@ MissScope make_miss_scope(bool is_lasting) {
   return {++blocks, is_lasting};
 }
 
-MissedDeadline* miss_record(const Execution& execution, const MissScope& scope) {
-  Response response =
-      execution.options.on_timeout == OnTimeout::kNan ? Response::kNone : Response::kThrow;
-  if (response == Response::kThrow && !execution.device.is_cpu() &&
-      gpu::is_in_capture(execution.stream)) {
-    response = Response::kTrap;
-  }
+MissedDeadline* miss_record(const Execution& execution, const MissScope& scope, bool is_captured) {
+  const Response response = execution.options.on_timeout == OnTimeout::kNan ? Response::kNone
+                            : is_captured                                   ? Response::kTrap
+                                                                            : Response::kThrow;
   const Caller caller{std::this_thread::get_id(), scope.block, scope.is_lasting,
                       execution.device.gpu, response};
   thread_local std::pair<Caller, MissedDeadline*> last;

@@ -20,7 +20,7 @@ MissScope make_miss_scope(bool is_lasting);
 
 /// Where this thread's call reports. Its GPU must be current. Records are never freed, so no graph
 /// can outlive one.
-MissedDeadline* miss_record(const Execution& execution, const MissScope& scope = {});
+MissedDeadline* miss_record(const Execution& execution, const MissScope& scope, bool is_captured);
 
 /// Throws TimeoutError for a miss of this thread or block under OnTimeout::kError that it has yet
 /// to hear of. It waits for nothing.

@@ -157,10 +157,8 @@ void shrink_clusters(cublasLtMatmulAlgo_t& algorithm, int gpu, const Descriptors
   }
 }
 
-std::vector<cublasLtMatmulAlgo_t> ask_heuristic(const Problem& problem, bool biased) {
-  // The heuristic reads only the bias pointer's alignment, and its answer must serve any bias.
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  const Descriptors described(problem, biased ? reinterpret_cast<const void*>(16) : nullptr);
+std::vector<cublasLtMatmulAlgo_t> ask_heuristic(const Problem& problem,
+                                                const Descriptors& described) {
   std::array<cublasLtMatmulHeuristicResult_t, kCublasLtCandidates> results{};
 
   int count = 0;
@@ -182,42 +180,53 @@ std::vector<cublasLtMatmulAlgo_t> ask_heuristic(const Problem& problem, bool bia
   return algorithms;
 }
 
-std::optional<cublasLtMatmulAlgo_t> find_algorithm(const Problem& problem, bool biased,
-                                                   std::size_t candidate) {
+/// All that calls of one problem share. cuBLASLt only reads it, so threads may too.
+struct Prepared {
+  // The heuristic reads only the bias pointer's alignment, and its answer must serve any bias.
+  Prepared(const Problem& problem, bool biased)
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      : described(problem, biased ? reinterpret_cast<const void*>(16) : nullptr),
+        algorithms(ask_heuristic(problem, described)) {}
+
+  Descriptors described;
+  std::vector<cublasLtMatmulAlgo_t> algorithms;
+};
+
+std::shared_ptr<const Prepared> prepare(const Problem& problem, bool biased) {
   static std::mutex mutex;
-  static std::map<Problem, std::vector<cublasLtMatmulAlgo_t>> remembered;
+  // Never destroyed: cuBLASLt may have been unloaded by then.
+  static auto& remembered = *new std::map<Problem, std::shared_ptr<const Prepared>>;
   const std::lock_guard lock(mutex);
-  auto found = remembered.find(problem);
-  if (found == remembered.end()) {
-    if (remembered.size() == kMaxRememberedProblems) remembered.clear();
-    found = remembered.emplace(problem, ask_heuristic(problem, biased)).first;
-  }
-  const std::vector<cublasLtMatmulAlgo_t>& algorithms = found->second;
-  if (algorithms.empty()) return std::nullopt;
-  return algorithms[candidate < algorithms.size() ? candidate : 0];
+  if (const auto found = remembered.find(problem); found != remembered.end()) return found->second;
+  if (remembered.size() == kMaxRememberedProblems) remembered.clear();
+  return remembered.emplace(problem, std::make_shared<Prepared>(problem, biased)).first->second;
 }
 
 }  // namespace
 
 bool is_supported(const Gemm& gemm, const Execution& execution) {
-  return find_algorithm(problem_of(gemm, execution), gemm.bias != nullptr, 0).has_value();
+  return !prepare(problem_of(gemm, execution), gemm.bias != nullptr)->algorithms.empty();
 }
 
 void run_gemm(const Gemm& gemm, const Execution& execution, int candidate, void* workspace) {
   const Problem problem = problem_of(gemm, execution);
-  const auto algorithm = find_algorithm(problem, gemm.bias != nullptr, candidate);
-  if (!algorithm) {
+  const std::shared_ptr<const Prepared> prepared = prepare(problem, gemm.bias != nullptr);
+  const auto& [described, algorithms] = *prepared;
+  if (algorithms.empty()) {
     throw DeviceError(fmt::format("cuBLASLt has no {} kernel for {} tokens, {} -> {} on this GPU",
                                   name(gemm.dtype), gemm.x.rows, gemm.x.columns, gemm.out.columns));
   }
-  const Descriptors described(problem, gemm.bias);
+  const auto with_bias =
+      gemm.bias != nullptr ? std::optional(describe(problem, gemm.bias)) : std::nullopt;
   const float alpha = 1;
   const float beta = gemm.residual ? 1 : 0;  // At zero, a dirty `out` is not read.
-  require(cublaslt().matmul(cublaslt_handle(problem.gpu), described.operation.get(), &alpha,
+  require(cublaslt().matmul(cublaslt_handle(problem.gpu),
+                            with_bias ? with_bias->get() : described.operation.get(), &alpha,
                             gemm.weight.data, described.weight.get(), gemm.x.data,
                             described.x.get(), &beta, gemm.residual.value_or(gemm.out).data,
                             described.residual.get(), gemm.out.data, described.out.get(),
-                            &*algorithm, workspace, kGemmWorkspaceBytes, execution.stream),
+                            &algorithms[candidate < std::ssize(algorithms) ? candidate : 0],
+                            workspace, kGemmWorkspaceBytes, execution.stream),
           "launching a product");
 }
 

@@ -14,9 +14,8 @@ constexpr std::size_t kBlockBytes = std::size_t{2} << 20;
 
 }  // namespace
 
-SignalSlot SignalPool::slot_for(cudaStream_t stream, int flag_count) {
-  const Capture capture = capture_of(stream);
-  const bool is_capturing = capture.graph != nullptr;
+SignalSlot SignalPool::slot_for(cudaStream_t stream, bool is_capturing, int flag_count) {
+  const Capture capture = is_capturing ? capture_of(stream) : Capture{};
   // A handle can be reused while its old stream still runs, and the per-thread one names many.
   unsigned long long stream_id = reinterpret_cast<std::uintptr_t>(stream);
   if (!is_capturing) require(cudaStreamGetId(stream, &stream_id), "asking about the stream");

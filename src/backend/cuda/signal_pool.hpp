@@ -20,7 +20,7 @@ namespace tilepipe::gpu {
 class SignalPool {
  public:
   /// A slot for a launch that is about to be queued on `stream`. The pool's GPU must be current.
-  SignalSlot slot_for(cudaStream_t stream, int flag_count);
+  SignalSlot slot_for(cudaStream_t stream, bool is_capturing, int flag_count);
 
  private:
   /// A capture's id and its stream's handle, or zero and a stream's id.
