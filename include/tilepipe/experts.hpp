@@ -49,6 +49,11 @@ struct MoeArguments {
   /// Of 32-bit integers. With it an id stands for expert expert_map[id], and one outside the map
   /// adds nothing.
   std::optional<ConstVector> expert_map = std::nullopt;
+  /// A token's weight multiplies its input rather than the expert's result. `top_k` must be 1.
+  bool weights_on_input = false;
+  /// FP32, [tokens, 1] or with a column for each 128 of x's. With these `x` is a view of E4M3
+  /// bytes, which `out` must not overlap.
+  std::optional<ConstMatrix> x_scales = std::nullopt;
 };
 
 /// outs[i] = weights[i](inputs[i]), each with its own sizes. Weights are [out, in]. An output may

@@ -74,6 +74,7 @@ struct Moe {
   std::optional<ConstScales> gate_up_scales = std::nullopt;
   std::optional<ConstScales> down_scales = std::nullopt;
   std::optional<ConstVector> expert_map = std::nullopt;  ///< With a value for each router row.
+  bool weights_on_input = false;
 };
 
 inline constexpr std::size_t kMaxNextProjections = 4;

@@ -20,7 +20,7 @@ class Scratch {
       address_ = torch().allocate_block(bytes, reinterpret_cast<std::uintptr_t>(execution.stream));
       workspace_ = {to_pointer(address_), bytes};
     } else {
-      tensor_ = like.attr(torch().new_empty)((bytes + kElementBytes - 1) / kElementBytes);
+      tensor_ = like.attr(torch().new_empty)(bytes, nb::arg("dtype") = torch().uint8);
       workspace_ = {data_of(tensor_), bytes};
     }
   }
@@ -160,7 +160,7 @@ void Call::read_layer(const Arguments& given) {
 }
 
 void Call::read_moe(const Arguments& given) {
-  Operands& operands = results_.emplace_back(given["x"]);
+  Operands& operands = results_.emplace_back(given["x"], dtype_beside_fp8_x(given));
   MoeArguments moe = read_moe_arguments(operands, given);
   moe.out = operands.output_rows(given["out"], moe.x, moe.down.rows);
   if (given.has("workspace") && given["workspace"].is_given())

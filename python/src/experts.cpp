@@ -15,6 +15,14 @@ bool has_second_dtype(const Tensor& tensor, nb::handle first, nb::handle second)
   return dtype.is(second);
 }
 
+void require_dtype(const Tensor& tensor, nb::handle wanted) {
+  if (const nb::object dtype = tensor.torch_dtype(); !dtype.is(wanted)) {
+    tensor.argument().refuse_type(
+        fmt::format("is {}, but must be {}", text_of(dtype), text_of(wanted)));
+  }
+}
+
+/// What each token has beside x.
 void read_routing(Operands& operands, const Arguments& given, MoeArguments& moe) {
   const auto rows = [&](const Tensor& tensor) {
     tensor.require_device_of(operands.x());
@@ -30,6 +38,12 @@ void read_routing(Operands& operands, const Arguments& given, MoeArguments& moe)
   moe.has_fp32_weights = has_second_dtype(weights, torch().dtype_of(moe.dtype), torch().float32);
   moe.expert_weights = rows(weights);
   if (weights.requires_grad()) operands.depend_on(weights.object());
+
+  if (!given["x_scales"].is_given()) return;
+  const Tensor scales(given["x_scales"], Tensor::AnyDType{});
+  require_dtype(scales, torch().float32);
+  moe.x_scales = rows(scales);
+  if (scales.requires_grad()) operands.depend_on(scales.object());
 }
 
 std::optional<ConstMatrix> read_biases(Operands& operands, const Argument& argument) {
@@ -49,6 +63,7 @@ void read_experts(Operands& operands, const Arguments& given, const std::string&
   moe.activation = given[prefix + "activation"].activation();
   moe.gated = given["gated"].flag();
   moe.interleaved = given["interleaved"].flag();
+  moe.weights_on_input = given["weights_on_input"].flag();
   moe.clamp = read_clamp(given, prefix);
   moe.gate_up_bias = read_biases(operands, given["gate_up_bias"]);
   moe.down_bias = read_biases(operands, given[prefix + "down_bias"]);
@@ -57,21 +72,23 @@ void read_experts(Operands& operands, const Arguments& given, const std::string&
   if (!given["expert_map"].is_given()) return;
   const Tensor map(given["expert_map"], Tensor::AnyDType{});
   map.require_device_of(operands.x());
-  if (!map.torch_dtype().is(torch().int32))
-    map.argument().refuse_type(
-        fmt::format("is {}, but must be torch.int32", text_of(map.torch_dtype())));
+  require_dtype(map, torch().int32);
   moe.expert_map = map.vector();
 }
 
 Router read_router(Operands& operands, const Arguments& given) {
+  const auto count = [&](std::string_view name, int index) {
+    const nb::object value = given["group_counts"].object[index];
+    return Argument{given.signature.operation, name, value}.count();
+  };
   Router router{.weight = operands.tensor(given["router"]).matrix(),
                 .top_k = given["top_k"].count(),
                 .scoring = given["scoring"].as<std::string_view>() == "sigmoid" ? Scoring::kSigmoid
                                                                                 : Scoring::kSoftmax,
                 .renormalize = given["renormalize"].flag(),
                 .bias = operands.vector(given["router_bias"]),
-                .groups = given["groups"].count(),
-                .top_groups = given["top_groups"].count(),
+                .groups = count("groups", 0),
+                .top_groups = count("top_groups", 1),
                 .scale = given["scale"].number()};
   if (!given["choice_bias"].is_given()) return router;
   const Tensor bias(given["choice_bias"], Tensor::AnyDType{});
@@ -84,8 +101,17 @@ Router read_router(Operands& operands, const Arguments& given) {
 
 }  // namespace
 
+std::optional<DType> dtype_beside_fp8_x(const Arguments& given) {
+  if (!given["x_scales"].is_given()) return std::nullopt;
+  for (const std::string_view name : {"out", "gate_up", "down", "gate_up_bias", "down_bias"}) {
+    if (const Argument each = given[name]; each.is_instance(torch().tensor_type))
+      return Tensor(each).dtype();
+  }
+  return DType::kBFloat16;
+}
+
 MoeArguments read_moe_arguments(Operands& operands, const Arguments& given) {
-  MoeArguments moe{.dtype = operands.x().dtype()};
+  MoeArguments moe{.dtype = operands.dtype()};
   read_experts(operands, given, "", moe);
   moe.x = operands.input_rows(operands.x());
   read_routing(operands, given, moe);

@@ -16,6 +16,17 @@ Tensor TensorReader::tensor(const Argument& argument) {
   return result;
 }
 
+Tensor TensorReader::fp8_tensor(const Argument& argument) {
+  Tensor result(argument, Tensor::AnyDType{});
+  if (const nb::object dtype = result.torch_dtype(); !dtype.is(torch().e4m3)) {
+    argument.refuse_type(
+        fmt::format("is {}, but with scales must be torch.float8_e4m3fn", text_of(dtype)));
+  }
+  adopt(result, /*is_quantized=*/true);
+  if (result.requires_grad()) depend_on(result.object());
+  return result;
+}
+
 Weight TensorReader::weight(const Argument& argument) {
   Weight result = read_weight(argument);
   adopt(result.values, result.scales.has_value());
@@ -86,8 +97,13 @@ Matrix Operands::allocate_output(const ConstMatrix& x, std::int64_t width) {
   const bool like_x =
       width == x.columns && x.column_stride == 1 && x.row_stride == width && !has_copies();
   nb::object& target = outputs_.back().target;
-  target = like_x ? torch().empty_like(x_.object())
-                  : x_.object().attr(torch().new_empty)(x_.shape_with_width(width));
+  if (results_) {
+    target = x_.object().attr(torch().new_empty)(x_.shape_with_width(width),
+                                                 nb::arg("dtype") = torch().dtype_of(*results_));
+  } else {
+    target = like_x ? torch().empty_like(x_.object())
+                    : x_.object().attr(torch().new_empty)(x_.shape_with_width(width));
+  }
   return {.data = data_of(target), .rows = x.rows, .columns = width};
 }
 

@@ -16,6 +16,8 @@ class TensorReader {
   explicit TensorReader(bool grad_enabled) : grad_enabled_(grad_enabled) {}
 
   Tensor tensor(const Argument& argument);
+  /// FP8 values, whose dtype has nothing to do with the call's.
+  Tensor fp8_tensor(const Argument& argument);
   Weight weight(const Argument& argument);
   std::optional<ConstVector> vector(const Argument& argument);
   void matrix(const Argument& argument, auto& values, auto& scales) {
@@ -75,10 +77,14 @@ struct WeightList {
 /// The tensors behind one result, or behind several that depend on them all. `x` is the first.
 class Operands : public TensorReader {
  public:
-  explicit Operands(const Argument& x)
-      : TensorReader(torch().is_grad_enabled().ptr() == Py_True), x_(tensor(x)) {}
+  /// `x` is E4M3 if the results' dtype is given.
+  explicit Operands(const Argument& x, std::optional<DType> results = std::nullopt)
+      : TensorReader(torch().is_grad_enabled().ptr() == Py_True),
+        x_(results ? fp8_tensor(x) : tensor(x)),
+        results_(results) {}
 
   [[nodiscard]] const Tensor& x() const { return x_; }
+  [[nodiscard]] DType dtype() const { return results_.value_or(x_.dtype()); }
   Matrix input_rows(const Tensor& input);
   std::optional<ConstMatrix> residual_rows(const Argument& residual);
   /// Allocates the result if `out` is None.
@@ -96,6 +102,7 @@ class Operands : public TensorReader {
   Matrix allocate_output(const ConstMatrix& x, std::int64_t width);
 
   Tensor x_;
+  std::optional<DType> results_;
   std::vector<Output> outputs_;
 };
 

@@ -34,6 +34,8 @@ def moe(
     options: Options | None = None,
     expert_map: Tensor | None = None,
     workspace: Tensor | None = None,
+    weights_on_input: bool = False,
+    x_scales: Tensor | None = None,
 ) -> Tensor:
     """Returns, for each token, the weighted sum of the MLP blocks of the experts that it chose.
 
@@ -65,6 +67,10 @@ def moe(
             adds nothing.
         workspace: Contiguous memory of at least `moe_workspace_size` bytes, which the call uses
             instead of borrowing from PyTorch's allocator. A traced call ignores it.
+        weights_on_input: A token's weight multiplies its input rather than the expert's result, as
+            in Llama-4. It needs a top_k of 1.
+        x_scales: For an `x` of torch.float8_e4m3fn. FP32, and [..., 1] or with one for each 128
+            values. The result has the dtype of the 16-bit arguments, or else BF16.
 
     Raises:
         TypeError, ValueError: For bad arguments, before anything is launched.
@@ -87,11 +93,13 @@ def moe(
         options,
         expert_map,
         workspace,
+        weights_on_input,
+        x_scales,
     )
 
 
 MOE: Operation[Tensor] = Operation(
-    moe, _fakes.moe, Backward(expert_gradients), fp32=("expert_weights",)
+    moe, _fakes.moe, Backward(expert_gradients), fp32=("expert_weights", "x_scales")
 )
 
 

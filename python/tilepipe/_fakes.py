@@ -19,6 +19,8 @@ from tilepipe._schema import Values
 from tilepipe._torch_private import check_value
 
 _DTYPES = (torch.bfloat16, torch.float16)
+# The first of these that is a tensor gives the dtype.
+_BESIDE_FP8_X = ("out", "gate_up", "down", "gate_up_bias", "down_bias")
 
 
 class Operands:
@@ -30,7 +32,13 @@ class Operands:
             require_name(operation, "activation", values["activation"], _core.activations)
         if "x" in values:
             self.x: Tensor = values["x"]
-            self.require("x", *[None] * (self.x.dim() - 1), None, dtypes=_DTYPES)
+            is_fp8 = values.get("x_scales") is not None
+            dtypes = [torch.float8_e4m3fn] if is_fp8 else _DTYPES
+            self.require("x", *[None] * (self.x.dim() - 1), None, dtypes=dtypes)
+            if is_fp8:
+                given = (values[name] for name in _BESIDE_FP8_X)
+                dtype = next((t.dtype for t in given if isinstance(t, Tensor)), torch.bfloat16)
+                self.x = self.x.new_empty(self.x.shape, dtype=dtype)
 
     def require(
         self, name: str, *shape: int | None, index: int = -1, dtypes: Sequence[torch.dtype] = ()
@@ -155,6 +163,9 @@ def moe(call: Operands) -> Tensor:
     ]:
         tokens = [math.prod(x.shape[:-1])] if call.values[name].dim() == 2 else x.shape[:-1]
         call.require(name, *tokens, ids.size(-1) if ids.dim() > 0 else None, dtypes=dtypes)
+    if (scales := call.values["x_scales"]) is not None:
+        tokens = [math.prod(x.shape[:-1])] if scales.dim() == 2 else x.shape[:-1]
+        call.require("x_scales", *tokens, None, dtypes=[torch.float32])
     return call.result(outputs, "out")
 
 

@@ -85,21 +85,24 @@ def _expert_layer(
     experts_alpha: float,
     experts_up_offset: float,
     expert_map: Tensor | None,
+    weights_on_input: bool,
     router: Tensor,
     top_k: int,
     scoring: Scoring,
     renormalize: bool,
     router_bias: Tensor | None,
     choice_bias: Tensor | None,
-    groups: int,
-    top_groups: int,
+    group_counts: Iterable[int],
     scale: float,
     shared_gate: Tensor | None,
     shared_gate_bias: Tensor | None,
     outs: Iterable[Tensor] | None = None,
     options: Options | None = None,
 ) -> None:
-    """The same for a block of experts. The fields of an Mlp are its shared expert's."""
+    """The same for a block of experts. The fields of an Mlp are its shared expert's.
+
+    `group_counts` lists the router's `groups` and `top_groups`.
+    """
 
 
 EXPERT_LAYER: Operation[list[Tensor]] = Operation(
@@ -153,14 +156,14 @@ def _moe_fields(moe: Moe) -> tuple[Any, ...]:
         moe.alpha,
         moe.up_offset,
         moe.expert_map,
+        moe.weights_on_input,
         router.weight,
         router.top_k,
         router.scoring,
         router.renormalize,
         router.bias,
         router.choice_bias,
-        router.groups,
-        router.top_groups,
+        [router.groups, router.top_groups],
         router.scale,
         None if gate is None else _checked("block.shared_gate", gate, Linear).weight,
         None if gate is None else gate.bias,

@@ -33,6 +33,11 @@ def _shuffle(codes: Tensor, first: int) -> Tensor:
     return torch.unflatten(codes, -1, (-1, first, 8 // first)).mT.flatten(-3)
 
 
+def awq_codes(packed: Tensor) -> Tensor:
+    """A byte for each code of a row, in the order of the outputs."""
+    return _shuffle(unpack(packed), 2)
+
+
 class Scaling(NamedTuple):
     """`groups` has each column's group, if the layer lists them."""
 
@@ -86,7 +91,7 @@ def _gptq_scaling(layer: Any) -> Scaling:
 
 
 def _awq_scaling(layer: Any) -> Scaling:
-    return Scaling(_gptqmodel_recipe(layer), _shuffle(unpack(layer.qzeros), 2).mT)
+    return Scaling(_gptqmodel_recipe(layer), awq_codes(layer.qzeros).mT)
 
 
 class Packing(NamedTuple):
@@ -123,7 +128,7 @@ GPTQMODEL_LAYERS = {
         "scales",
         True,
         _awq_scaling,
-        lambda codes: pack(_shuffle(unpack(codes), 2).mT),
+        lambda codes: pack(awq_codes(codes).mT),
         lambda data: pack(_shuffle(unpack(data).mT, 4)),
     ),
 }

@@ -65,11 +65,13 @@ class ParallelMoe:
         up_offset: float = 0.0,
         options: Options | None = None,
         expert_map: Tensor | None = None,
+        weights_on_input: bool = False,
     ) -> None:
         stacks: Values = {"gate_up": gate_up, "down": down}
         biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
         stacks |= {name: bias for name, bias in biases.items() if bias is not None}
         settings: Values = {"activation": activation, "gated": gated, "interleaved": interleaved}
+        settings["weights_on_input"] = weights_on_input
         clamp = {"limit": limit, "alpha": alpha, "up_offset": up_offset}
         self._keywords: Values = settings | clamp | {"options": options}
         self._group = group

@@ -104,3 +104,4 @@ class Moe:
     alpha: float = 1.0
     up_offset: float = 0.0
     expert_map: Tensor | None = None
+    weights_on_input: bool = False

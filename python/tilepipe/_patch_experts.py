@@ -22,7 +22,7 @@ from tilepipe._operations import Activation
 from tilepipe._options import Options
 from tilepipe._patch_gating import match_gating
 from tilepipe._patch_parallel import local_shards
-from tilepipe._patch_proof import AGAIN, Premises, path_of, require_unchanged
+from tilepipe._patch_proof import Premises, path_of, require_unchanged
 from tilepipe._patch_report import Site
 from tilepipe._patch_symbols import INPUT, REWRITE
 from tilepipe._patch_trace import trace
@@ -51,7 +51,6 @@ _PLAIN_SUMS = {
     "deepgemm": ("deepgemm_bf16_experts_forward", "deepgemm_fp8_fp4_experts_forward"),
     "sonicmoe": ("sonicmoe_experts_forward",),
 }
-_REORDERED = "_tilepipe_reordered"
 _KNOWN_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 
 
@@ -76,7 +75,7 @@ class _Form(NamedTuple):
         x = make_trial_input(self.places([module]))
         ids = torch.zeros(len(x), 1, dtype=torch.int64, device=x.device)
         with local_shards([module]):
-            _run(module, self, options, x, ids, ids.float(), may_copy=True)
+            _run(module, self, options, x, ids, ids.float())
 
 
 def _dispatch_of(kind: type[nn.Module]) -> tuple[Any, Callable[..., Tensor]] | None:
@@ -228,11 +227,6 @@ def _read(module: Any, form: _Form, name: str, x: Tensor) -> tuple[Any, Tensor |
     return read_weight(module, name, _storage_of(module, form), x, name == "gate_up_proj"), bias
 
 
-def _is_copied(gate_up: object) -> bool:
-    """Whether `moe` would copy this interleaved [experts, out, in] on each call."""
-    return isinstance(gate_up, Tensor) and gate_up.is_cuda and gate_up.stride(-1) != 1
-
-
 def _run(
     module: Any,
     form: _Form,
@@ -240,15 +234,12 @@ def _run(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    may_copy: bool = False,
 ) -> Tensor:
     require_unchanged(module, form.premises)
     if has_own(module, "_apply_gate") or type(module)._apply_gate is not form.apply_gate:
         raise ValueError("it has had its _apply_gate replaced; restore that method")
     require_input(x)
     gate_up, gate_up_bias = _read(module, form, "gate_up_proj" if module.has_gate else "up_proj", x)
-    if form.is_interleaved and not may_copy and _is_copied(gate_up):
-        raise ValueError(f"its gate_up_proj is in an order that each call would copy; {AGAIN}")
     down, down_bias = _read(module, form, "down_proj", x)
     return tilepipe.moe(
         x,
@@ -301,18 +292,9 @@ def prove_experts(module: Any) -> _Form:
 
 
 def patch_experts(module: Any, form: _Form, site: Site) -> None:
-    weight = module._parameters.get("gate_up_proj")
-    is_gpt_oss = form.is_interleaved and module.is_transposed and type(weight) is nn.Parameter
-    if is_gpt_oss and weight.is_contiguous() and _is_copied(weight.mT):
-        weight.data = weight.data.mT.contiguous().mT  # Its shape and values stay.
-        vars(module)[_REORDERED] = True
     module.config = _ConfigView(module.config, type(module), form, site)
 
 
 def unpatch_experts(module: Any) -> None:
     if type(view := vars(module).get("config")) is _ConfigView:
         module.config = view.tilepipe_config
-    if vars(module).pop(_REORDERED, False):
-        weight = module._parameters.get("gate_up_proj")
-        if type(weight) is nn.Parameter:
-            weight.data = weight.data.contiguous()

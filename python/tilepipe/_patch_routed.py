@@ -59,10 +59,15 @@ class Llama4Form(NamedTuple):
         scores, logits = module.router(x)
         # The other scores are zero, and an expert without biases makes zero of zero.
         chosen, ids = scores.topk(module.router.top_k, dim=1)
-        rows, ids = x[:, None] * chosen[..., None], ids[..., None]
-        ones = torch.ones_like(ids, dtype=torch.float32)
         routed = tilepipe.moe(
-            rows, gate_up, down, ids, ones, activation=self.activation, options=options
+            x[:, None].expand(-1, ids.size(1), -1),
+            gate_up,
+            down,
+            ids[..., None],
+            chosen[..., None],
+            activation=self.activation,
+            options=options,
+            weights_on_input=True,
         )
         return module.shared_expert(x) + routed.sum(1).to(x.dtype), logits
 

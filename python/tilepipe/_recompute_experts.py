@@ -15,6 +15,7 @@ from tilepipe._schema import Values
 _DEQUANTIZED_BYTES = 1 << 30
 # Every recipe's blocks end at its multiples.
 _SCALE_BLOCK = max(side or 1 for recipe in _core.recipes.values() for side in recipe["block"])
+_TOKEN_SCALE_VALUES = 128
 _OUT, _IN = 1, 2
 
 
@@ -56,12 +57,40 @@ def _step_back(values: Values, first: Tensor, hidden: Tensor) -> None:
 def expert_gradients(
     output_gradient: Tensor, values: Values, wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    gate_up, down, ids = values["gate_up"], values["down"], values["expert_ids"]
-    if (expert_map := values["expert_map"]) is not None:
-        is_mapped = (ids >= 0) & (ids < len(expert_map))
-        ids = torch.nn.functional.pad(expert_map, (0, 1), value=-1)[
-            torch.where(is_mapped, ids, len(expert_map))
-        ]
+    x, scales, weights = values["x"], values["x_scales"], values["expert_weights"]
+    if scales is None and not values["weights_on_input"]:
+        return _plain_gradients(output_gradient, values, wanted)
+    x = x.reshape(x.shape[:-1].numel(), x.size(-1)).float()
+    if scales is not None:
+        if "x" in wanted or "x_scales" in wanted:
+            raise RuntimeError("tilepipe.moe: x is quantised, so it has no gradient")
+        scales = scales.reshape(len(x), scales.size(-1))
+        if scales.size(1) > 1:
+            scales = scales.repeat_interleave(_TOKEN_SCALE_VALUES, 1)[:, : x.size(1)]
+        x = x * scales
+    if not values["weights_on_input"] or weights.size(-1) == 0:
+        return _plain_gradients(output_gradient, values | {"x": x.to(output_gradient)}, wanted)
+
+    # The weight of an id of no expert may be anything.
+    ids = _local_ids(values).reshape(len(x), 1)
+    weights = weights.reshape(len(x), 1).where((ids >= 0) & (ids < len(values["down"])), 0)
+    inputs = {"x": (x * weights).to(output_gradient), "expert_weights": torch.ones_like(weights)}
+    found = _plain_gradients(output_gradient, values | inputs, {*wanted, "x"} - {"expert_weights"})
+    return found | {"x": found["x"] * weights, "expert_weights": (found["x"] * x).sum(1)}
+
+
+def _local_ids(values: Values) -> Tensor:
+    ids: Tensor = values["expert_ids"]
+    if (expert_map := values["expert_map"]) is None:
+        return ids
+    places = ids.where((ids >= 0) & (ids < len(expert_map)), len(expert_map))
+    return torch.nn.functional.pad(expert_map, (0, 1), value=-1)[places]
+
+
+def _plain_gradients(
+    output_gradient: Tensor, values: Values, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    gate_up, down, ids = values["gate_up"], values["down"], _local_ids(values)
     tokens = output_gradient.shape[:-1].numel()
     routing = ExpertRows(ids.reshape(tokens, ids.size(-1)), len(down), output_gradient)
     x, output_gradient = routing.of_tokens(values["x"]), routing.of_tokens(output_gradient)

@@ -39,11 +39,14 @@ def _attaching(worker: Any, reports: list[Callable[[], Fates]]) -> Iterator[None
             # These modules import much of vLLM, which only a worker should pay for.
             from tilepipe._vllm_experts import take_experts
             from tilepipe._vllm_graphs import CompiledBlocks
-            from tilepipe._vllm_int4 import taking_int4
+            from tilepipe._vllm_packed import taking_packed
+            from tilepipe._vllm_packed_experts import EXPERTS
+            from tilepipe._vllm_packed_linears import LINEARS
 
-            if given.int4:
-                mark_compile_cache(config, "tilepipe_int4", given)
-                while_loading.enter_context(taking_int4(packed))
+            if given.four_bit:
+                mark_compile_cache(config, "tilepipe_four_bit", given)
+                for family in (LINEARS, EXPERTS):
+                    while_loading.enter_context(taking_packed(family, packed))
             limits = given
         yield
     if packed:

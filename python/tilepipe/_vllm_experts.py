@@ -17,6 +17,7 @@ from tilepipe._experts import moe
 from tilepipe._options import Options
 from tilepipe._quantized_tensor import QuantizedTensor
 from tilepipe._vllm_limits import Limits, options_of_calls
+from tilepipe._vllm_packed import is_taken
 from tilepipe._vllm_weights import probe_size, weight_of
 
 # Others reorder the weights, or have not been timed against. The CPU's are for tests.
@@ -28,6 +29,8 @@ _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
 def require_plain(layer: Any) -> None:
+    if is_taken(layer):
+        raise Declined("the experts have four bits")
     method = layer.quant_method
     kernel = method.moe_kernel
     if (name := type(kernel.fused_experts if kernel else method).__name__) not in _KERNELS:
@@ -36,8 +39,6 @@ def require_plain(layer: Any) -> None:
         raise Declined("the ranks exchange tokens")
     if layer.activation.value not in _ACTIVATIONS:
         raise Declined(f"the activation is {layer.activation.value}")
-    if layer.apply_router_weight_on_input:
-        raise Declined("the router's weights multiply the input")
     config = method.moe_quant_config
     if (config.gemm1_clamp_limit, config.gemm1_alpha, config.gemm1_beta) != (None, None, None):
         raise Declined("the gate is clamped or scaled")
@@ -59,6 +60,7 @@ def run_experts(layer: Any, x: Tensor, weights: Tensor, ids: Tensor, options: Op
         down_bias=config.w2_bias,
         options=options,
         expert_map=layer.expert_map,
+        weights_on_input=layer.apply_router_weight_on_input,
     )
 
 
@@ -115,7 +117,7 @@ def take_experts(config: Any, model: nn.Module, limits: Limits) -> Fates:
         return objections[kind]
 
     for layer in model.modules():
-        if not isinstance(layer, RoutedExperts):
+        if not isinstance(layer, RoutedExperts) or is_taken(layer):
             continue
         is_fp8 = getattr(layer, "w13_weight", torch.empty(0)).itemsize == 1
         tokens = max(limits.experts_fp8_min_tokens if is_fp8 else limits.experts_min_tokens, 1)

@@ -25,7 +25,7 @@ class Limits:
     experts_min_tokens: int = 1
     experts_fp8_min_tokens: int = 1024
     # Off, as such a layer is ours at every count, and has not been timed beside vLLM's.
-    int4: bool = False
+    four_bit: bool = False
     # The CPU back end is there to test with, and is slower than any engine.
     allow_cpu: bool = False
 

@@ -18,8 +18,8 @@ from tilepipe._graph_spans import Part
 from tilepipe._operations import Activation
 from tilepipe._parts import Linear, Mlp, Moe, Norm
 from tilepipe._quantized_tensor import QuantizedTensor, Weight
-from tilepipe._vllm_int4 import has_int4, int4_of
 from tilepipe._vllm_limits import Limits
+from tilepipe._vllm_packed import is_taken, packed_weights
 from tilepipe._vllm_routed import router_of, shared_expert_of
 from tilepipe._vllm_weights import probe_size, scales_of, weight_of
 
@@ -36,7 +36,7 @@ def is_wide(linear: Any) -> bool:
 
 
 def most_tokens(linear: Any, limits: Limits) -> int:
-    takes_more = is_wide(linear) or has_int4(linear)
+    takes_more = is_wide(linear) or is_taken(linear)
     return limits.dense_max_tokens if takes_more else limits.dense_fp8_max_tokens
 
 
@@ -52,6 +52,8 @@ def _activation_of(block: Any) -> Activation:
 
 
 def _weight_of_linear(linear: Any, read: Read) -> Weight:
+    if is_taken(linear):
+        return packed_weights(linear, read)[0]
     data = read(getattr(linear, "weight", None))
     if data is None or data.ndim != 2:
         raise Declined(f"{type(linear.quant_method).__name__} has repacked the weights")
@@ -99,7 +101,7 @@ class ModuleReader:
         return probe_size(getattr(getattr(module, "gate_up_proj", module), "input_scale", None))
 
     def _linear(self, module: Any, read: Read) -> Linear:
-        weight = int4_of(module, read) if has_int4(module) else _weight_of_linear(module, read)
+        weight = _weight_of_linear(module, read)
         is_prefill = (
             is_wide(module) and 0 < self.limits.dense_prefill_min_tokens <= self.tokens.start
         )
@@ -122,6 +124,7 @@ class ModuleReader:
             shared_gate=gate and Linear(read(gate.weight), read(gate.bias)),
             gate_up_bias=read(getattr(experts, "w13_bias", None)),
             down_bias=read(getattr(experts, "w2_bias", None)),
+            weights_on_input=experts.apply_router_weight_on_input,
         )
 
     def _mlp(self, block: Any, read: Read) -> Mlp:

@@ -29,6 +29,13 @@ struct StreamPass {
   AddNorm operands;
 };
 
+/// The same for an activation and its gate.
+struct GatePass {
+  DType dtype;
+  Activation activation;
+  Pointwise operands;
+};
+
 /// Sorts the tokens' choices by expert, into the schedule's routing.
 struct ExpertSort {
   Choices choices;
@@ -74,10 +81,11 @@ struct Sleep {
 };
 
 /// The first does nothing, and only holds a place in an order.
-using Action = std::variant<std::monostate, KernelLaunch, DecodeKernelLaunch, LibraryChain, Copy,
-                            RowPass, StreamPass, LogitProduct, ExpertChoice, GatedSum, ExpertSort,
-                            QuantizeArguments, DequantizeArguments, ActivationGradient, Entry,
-                            RankBarrier, SumAfterBarrier, Exit, DriverCopy, AllReduce, Fill, Sleep>;
+using Action =
+    std::variant<std::monostate, KernelLaunch, DecodeKernelLaunch, LibraryChain, Copy, RowPass,
+                 StreamPass, GatePass, ScaledRows, LogitProduct, ExpertChoice, GatedSum, ExpertSort,
+                 QuantizeArguments, DequantizeArguments, ActivationGradient, Entry, RankBarrier,
+                 SumAfterBarrier, Exit, DriverCopy, AllReduce, Fill, Sleep>;
 
 inline constexpr int kCallersQueue = -1;
 

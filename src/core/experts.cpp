@@ -52,6 +52,16 @@ void check_clamp(const Validator& check, const MoeArguments& arguments) {
   }
 }
 
+ConstMatrix checked_x_scales(const Validator& check, const ConstMatrix& x, ConstMatrix scales) {
+  check.require_view("x", x, 1);
+  check.require_view("x_scales", scales, sizeof(float));
+  const std::int64_t groups = ceil_div(x.columns, kTokenScaleValues);
+  if (scales.columns == 1) scales = {scales.data, scales.rows, groups, scales.row_stride, 0};
+  check.shape("x_scales", scales, x.rows, groups,
+              "one for each 128 values of a token, or else have one column");
+  return scales;
+}
+
 /// Each has so many `rows`.
 Layer split_gate_from_up(const MoeArguments& arguments, std::int64_t rows) {
   const std::int64_t step = arguments.interleaved ? 2 : 1;
@@ -90,6 +100,8 @@ Layer split_gate_from_up(const MoeArguments& arguments, std::int64_t rows) {
 void for_each_extent(const Experts& experts,
                      const std::function<void(std::string_view, const ConstMatrix&)>& visit) {
   const Choices& choices = experts.choices;
+  if (experts.has_fp8_x()) visit("x", extent_of(experts.chain.x, 1));
+  visit("x_scales", extent_of(experts.x_scales, sizeof(float)));
   visit("expert_ids", extent_of(choices.ids, id_bytes(choices)));
   visit("expert_weights", extent_of(choices.weights, choice_weight_bytes(choices)));
   visit("expert_map", extent_of(as_row(choices.map), sizeof(std::int32_t)));
@@ -173,12 +185,23 @@ Experts make_unrouted_experts(const Validator& check, const MoeArguments& argume
                          arguments.gate_up_bias.value_or(ConstMatrix{}).row_stride},
            ExpertStrides{down.matrix_stride, 0,
                          arguments.down_bias.value_or(ConstMatrix{}).row_stride}},
-          choices};
+          choices,
+          arguments.weights_on_input};
+}
+
+void require_one_choice(std::string_view operation, const Experts& experts, std::int64_t top_k) {
+  if (experts.weights_on_input && top_k > 1)
+    refuse(operation, "weights_on_input is set, but needs a top_k of 1, not {}", top_k);
 }
 
 Experts make_experts(const MoeArguments& arguments) {
   const Validator check("moe", arguments.dtype, arguments.activation, arguments.out);
-  check.input("x", arguments.x, /*may_be_out=*/true);
+  ConstMatrix x_scales;
+  if (arguments.x_scales) {
+    x_scales = checked_x_scales(check, arguments.x, *arguments.x_scales);
+  } else {
+    check.input("x", arguments.x, /*may_be_out=*/true);
+  }
   if (!can_gather(arguments.x.rows, arguments.x.columns)) {
     refuse("moe", "x is [{}, {}], but must be smaller than 64 GiB", arguments.x.rows,
            arguments.x.columns);
@@ -186,10 +209,12 @@ Experts make_experts(const MoeArguments& arguments) {
   Experts experts = make_unrouted_experts(check, arguments, arguments.x.columns);
   experts.chain.x = arguments.x;
   experts.chain.out = arguments.out;
+  if (!is_empty(x_scales)) experts.x_scales = x_scales;
   Choices& choices = experts.choices;
   choices = {arguments.expert_ids,       arguments.expert_weights, arguments.id_type,
              arguments.has_fp32_weights, choices.has_map,          choices.map};
   check_choices(check, choices, arguments.x.rows);
+  require_one_choice("moe", experts, experts.top_k());
   check.result(arguments.x.rows, arguments.down.rows);
   for_each_extent(experts,
                   [&](std::string_view name, const ConstMatrix& view) { check.apart(name, view); });
@@ -197,8 +222,9 @@ Experts make_experts(const MoeArguments& arguments) {
 }
 
 void validate_workspace(const Experts& experts, const Workspace& workspace, std::size_t needed) {
-  validate_workspace(Chain{.operation = "moe", .x = experts.chain.x, .out = experts.chain.out},
-                     workspace, needed);
+  const ConstMatrix x = experts.has_fp8_x() ? ConstMatrix{} : experts.chain.x;
+  validate_workspace(Chain{.operation = "moe", .x = x, .out = experts.chain.out}, workspace,
+                     needed);
   for_each_extent(experts, [&](std::string_view name, const ConstMatrix& view) {
     require_apart_from_workspace("moe", workspace, needed, name, view);
   });

@@ -64,9 +64,35 @@ struct Experts {
   int count = 0;
   std::array<ExpertStrides, 2> strides = {};
   Choices choices = {};
+  bool weights_on_input = false;
+  /// With data, x is E4M3. It has a column for each kTokenScaleValues, perhaps by a stride of zero.
+  ConstMatrix x_scales = {};
 
+  [[nodiscard]] bool has_fp8_x() const { return x_scales.data != nullptr; }
   [[nodiscard]] int top_k() const { return static_cast<int>(choices.ids.columns); }
   [[nodiscard]] Layer layer_of(int expert, int layer) const;
+};
+
+/// out = x, times its scales if it is E4M3, times each token's first weight if there are `ones`.
+/// Those then get a 1 for each token. `out` has aligned rows.
+struct ScaledRows {
+  DType dtype;
+  ConstMatrix x;
+  ConstMatrix scales;  ///< As Experts::x_scales.
+  Choices choices;
+  Matrix out;
+  float* ones;
+
+  /// What a value is multiplied by. `widen` converts from `dtype`.
+  template <typename Widen>
+  [[nodiscard]] TILEPIPE_HOST_DEVICE float factor(int token, std::int64_t column,
+                                                  Widen widen) const {
+    const float weight = ones != nullptr ? choices.weight(token, 0, widen) : 1;
+    if (scales.data == nullptr) return weight;
+    return weight * static_cast<const float*>(
+                        scales.data)[token * scales.row_stride +
+                                     column / kTokenScaleValues * scales.column_stride];
+  }
 };
 
 /// All that planning needs to know of them.
@@ -89,7 +115,8 @@ class Validator;
 /// The same for all but `x`, the ids and the experts' weights in the sum, which are left empty.
 Experts make_unrouted_experts(const Validator& check, const MoeArguments& arguments,
                               std::int64_t inputs);
-/// Calls `visit(name, view)` for a view of the memory of each operand but x and out.
+void require_one_choice(std::string_view operation, const Experts& experts, std::int64_t top_k);
+/// Calls `visit(name, view)` for a view of the memory of each operand but a 16-bit x and out.
 void for_each_extent(const Experts& experts,
                      const std::function<void(std::string_view, const ConstMatrix&)>& visit);
 

@@ -115,12 +115,14 @@ RoutedExperts checked_experts(const Validator& check, DType dtype, const Moe& mo
                              .down_bias = moe.down_bias,
                              .gate_up_scales = moe.gate_up_scales,
                              .down_scales = moe.down_scales,
-                             .expert_map = moe.expert_map};
+                             .expert_map = moe.expert_map,
+                             .weights_on_input = moe.weights_on_input};
   RoutedExperts routed{make_unrouted_experts(check, weights, hidden), moe.router, std::nullopt};
   const Layer& down = routed.experts.chain.layers()[1];
   check.shape("block.down", shape_in_values(down.weight, down.scales), hidden, down.inputs(),
               "for each expert, to be added to the residual");
   check_router(check, moe.router, hidden);
+  require_one_choice(kLayerName, routed.experts, moe.router.top_k);
   const std::int64_t choices = moe.expert_map ? moe.expert_map->size : moe.down.count;
   if (choices != moe.router.weight.rows) {
     refuse(kLayerName, "{} has {} {}, but must have {}, one for each row of router.weight",

@@ -1,6 +1,7 @@
 // The small passes around a GEMM: copies, and the pass over its input rows.
 #pragma once
 
+#include "core/activation.hpp"
 #include "core/arena.hpp"
 #include "core/chain.hpp"
 
@@ -25,6 +26,8 @@ inline constexpr int kTokenScaleValues = 128;
 struct TokenScales {
   float* data = nullptr;
   std::int64_t stride = 0;
+  /// Multiplies t. Only gathered tokens may have another, and their scales need no alignment.
+  int token_stride = 1;
 };
 
 inline TokenScales take_token_scales(Arena& arena, std::int64_t rows, std::int64_t columns) {
@@ -43,6 +46,17 @@ struct RowNorm {
   Matrix target = {};
   TokenScales scales = {};  ///< With data, the target is FP8, quantised from FP32.
   float offset = 0;         ///< Added to the weight.
+};
+
+/// out = act(gate + gate_bias) * (value + bias), or act(value + bias) without a gate. An operand
+/// with no data is absent. `out` is row-major, and may be either input.
+struct Pointwise {
+  ConstMatrix value = {};
+  ConstMatrix gate = {};
+  ConstVector bias = {};
+  ConstVector gate_bias = {};
+  Matrix out = {};
+  ClampSteps clamp = {};
 };
 
 /// The residual stream's step between two branches:

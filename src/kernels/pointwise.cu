@@ -1,5 +1,6 @@
 #include "core/activation.hpp"
 #include "core/arithmetic.hpp"
+#include "core/fp8.hpp"
 #include "core/view.hpp"
 #include "kernels/common/add_norm.cuh"
 #include "kernels/common/element.cuh"
@@ -172,6 +173,31 @@ __global__ void __launch_bounds__(kPointwiseThreads)
   }
 }
 
+__global__ void __launch_bounds__(kPointwiseThreads)
+    scale_rows(const __grid_constant__ ScaledRows rows, Divisor row_blocks) {
+  const ChunkPlace at = own_position(rows.out, row_blocks);
+  ptx::wait_and_admit_next_kernel();
+  if (rows.ones != nullptr && at.column == 0) rows.ones[at.row] = 1;
+  if (at.count <= 0) return;
+  const auto wide = [&](std::uint16_t bits) { return widen(rows.dtype, bits); };
+  const bool is_fp8 = rows.scales.data != nullptr;
+  const Chunk given = is_fp8 ? Chunk{} : load(rows.x, at);
+  const auto* bytes = static_cast<const std::uint8_t*>(rows.x.data) + at.row * rows.x.row_stride;
+  std::uint8_t codes[kChunkElements] = {};
+#pragma unroll
+  for (int i = 0; i < kChunkElements; ++i) {
+    if (is_fp8 && i < at.count) codes[i] = bytes[(at.column + i) * rows.x.column_stride];
+  }
+  const float factor = rows.factor(static_cast<int>(at.row), at.column, wide);
+  Chunk result;
+#pragma unroll
+  for (int i = 0; i < kChunkElements; ++i) {
+    const float value = is_fp8 ? fp8::decode(Fp8Format::kE4M3, codes[i]) : wide(given.get(i));
+    result.set(i, narrow(rows.dtype, factor * value));
+  }
+  store(rows.out, at, result);
+}
+
 /// It moves up to 12 bytes for each element, which hides the run-time choice of activation.
 template <DType kDType>
 __global__ void __launch_bounds__(kPointwiseThreads)
@@ -249,9 +275,9 @@ cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise
       out.columns % kChunkElements == 0 && has_aligned_rows(value) && has_aligned_rows(out);
   const bool is_plain_gate = is_aligned && gate.data != nullptr && has_aligned_rows(gate) &&
                              bias.data == nullptr && gate_bias.data == nullptr && !clamp.is_needed;
-  const bool is_plain = is_aligned && gate.data == nullptr &&
-                        (bias.data == nullptr ||
-                         has_aligned_rows({bias.data, 1, bias.size, bias.size, bias.stride}));
+  const bool is_plain =
+      is_aligned && gate.data == nullptr &&
+      (bias.data == nullptr || has_aligned_rows({bias.data, 1, bias.size, bias.size, bias.stride}));
   const auto kernel = visit_activation(activation, [&](auto constant) {
     const auto choose = [&]<DType kDType>() {
       constexpr Activation kActivation = decltype(constant)::value;
@@ -265,6 +291,12 @@ cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise
   Matrix grid = out;
   if (is_plain) grid.rows = ceil_div(out.rows, 2);
   return launch_over(grid, kernel, operands, launch);
+}
+
+cudaError_t launch_scaling(const ScaledRows& rows, const SmallLaunch& launch) {
+  Matrix grid = rows.out;
+  grid.columns = std::max<std::int64_t>(grid.columns, 1);  // A row of no width still gets its one.
+  return launch_over(grid, scale_rows, rows, launch);
 }
 
 cudaError_t launch_activation_gradient(const ActivationGradient& step, const SmallLaunch& launch) {

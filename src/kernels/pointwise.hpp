@@ -1,27 +1,19 @@
-// The passes around cuBLASLt's products: the norm; biases, activation and gating in one kernel; and
-// the derivative of the last two.
+// The passes that run apart from a GEMM's launch: norms, scaling, the activation with its biases
+// and gate, and its derivative.
 #pragma once
 
 #include "core/activation.hpp"
 #include "core/activation_gradient.hpp"
+#include "core/experts.hpp"
 #include "core/passes.hpp"
 #include "kernels/small_launch.hpp"
 
 namespace tilepipe::kernels {
 
-/// out = act(gate + gate_bias) * (value + bias), or act(value + bias) without a gate. An operand
-/// with no data is absent. The matrices are row-major, and `out` may be either input.
-struct Pointwise {
-  ConstMatrix value = {};
-  ConstMatrix gate = {};
-  ConstVector bias = {};
-  ConstVector gate_bias = {};
-  Matrix out = {};
-  ClampSteps clamp = {};
-};
-
 cudaError_t launch_pointwise(DType dtype, Activation activation, const Pointwise& operands,
                              const SmallLaunch& launch);
+
+cudaError_t launch_scaling(const ScaledRows& rows, const SmallLaunch& launch);
 
 cudaError_t launch_activation_gradient(const ActivationGradient& step, const SmallLaunch& launch);
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "core/view.hpp"
 #include "program/staging.hpp"
@@ -54,7 +55,52 @@ void widen_empty_layers(StagedExperts& staged, Arena& arena) {
   }
 }
 
+void merge_interleaved(StagedExperts& staged) {
+  Experts& experts = staged.experts;
+  Layer& layer = experts.chain.layers()[0];
+  if (!layer.gate || layer.weight.row_stride != 2 ||
+      layer.weight.data != moved_by(layer.gate->data, kElementBytes)) {
+    return;
+  }
+  Layer both{.weight = *layer.gate, .bias = layer.gate_bias, .scales = layer.scales};
+  both.weight.rows *= 2;
+  both.weight.row_stride = 1;
+  if (both.bias) both.bias = {both.bias->data, both.weight.rows, both.bias->stride / 2};
+  if (is_read_transposed(both) &&
+      is_aligned_stack(experts.count, experts.strides[0].weight, kElementBytes)) {
+    staged.interleaved = std::exchange(layer, both);
+  }
+}
+
+void stage_x(StagedExperts& staged, Arena& arena) {
+  ConstMatrix& x = staged.experts.chain.x;
+  const bool is_spread = x.row_stride > kMaxGatheredElements / x.rows;
+  if (staged.experts.has_fp8_x()) {
+    const ConstMatrix& scales = staged.experts.x_scales;
+    staged.x_scales = {static_cast<float*>(const_cast<void*>(scales.data)), scales.column_stride,
+                       x.rows > 1 ? static_cast<int>(scales.row_stride) : 0};
+    if (has_aligned_rows(x, 1) && !is_spread) return;
+    x = staged.before.emplace_back(Copy{x, arena.take_matrix(x.rows, x.columns, 1), 1}).target;
+    return;
+  }
+  // The pass that quantises reads whole 16 bytes, which must not reach past the caller's tensor.
+  const MainLoop main_loop = staged.experts.chain.layers()[0].main_loop();
+  const bool has_row_pass = traits(main_loop).quantizes_activations();
+  if (!has_aligned_rows(x) || (has_row_pass ? x.columns % kStoreUnit != 0 : is_spread))
+    x = copy_in(x, staged.before, arena);
+  if (!has_row_pass) return;
+  x = staged.norm.emplace(take_row_pass(arena, x, main_loop)).target;
+  staged.x_scales = staged.norm->scales;
+}
+
 }  // namespace
+
+bool takes_fp8_x(const Experts& experts, bool takes_quantized) {
+  const Chain& chain = experts.chain;
+  return takes_quantized && can_stay_quantized(chain) &&
+         traits(chain.layers()[0].main_loop()).quantizes_activations() &&
+         (chain.x.rows - 1) * experts.x_scales.row_stride <= INT32_MAX;
+}
 
 void stage_weights(Experts& experts, std::vector<Copy>& copies, Arena& arena) {
   for (int index = 0; index < 2; ++index) {
@@ -77,17 +123,9 @@ StagedExperts stage_operands(const Experts& experts, bool takes_quantized, Arena
     for (int index = 0; index < 2; ++index) expand_layer(staged, index, arena);
   }
   widen_empty_layers(staged, arena);
-  Chain& chain = staged.experts.chain;
-  staged.after = stage_output(chain.out, arena);
-
-  // The pass that quantises reads whole 16 bytes, which must not reach past the caller's tensor.
-  const MainLoop main_loop = chain.layers()[0].main_loop();
-  const bool has_row_pass = traits(main_loop).quantizes_activations();
-  const bool is_unfit = has_row_pass ? chain.x.columns % kStoreUnit != 0
-                                     : chain.x.row_stride > kMaxGatheredElements / chain.x.rows;
-  if (!has_aligned_rows(chain.x) || is_unfit) chain.x = copy_in(chain.x, staged.before, arena);
-  if (has_row_pass) chain.x = staged.norm.emplace(take_row_pass(arena, chain.x, main_loop)).target;
-
+  staged.after = stage_output(staged.experts.chain.out, arena);
+  stage_x(staged, arena);
+  merge_interleaved(staged);
   stage_weights(staged.experts, staged.before, arena);
   return staged;
 }

@@ -1,5 +1,6 @@
 // Lowers the operations whose GEMMs differ in their rows: moe and grouped_gemm.
 #include <algorithm>
+#include <utility>
 
 #include "core/view.hpp"
 #include "program/lowering.hpp"
@@ -37,6 +38,20 @@ Routing take_routing(const ExpertShape& shape, Arena& arena) {
   return routing;
 }
 
+/// For `sums` in which the gate's columns and up's alternate.
+GatePass take_gate_pass(DType dtype, const Layer& layer, const Matrix& sums, Arena& arena) {
+  const auto from = [&](int column) {
+    return ConstMatrix{moved_by(sums.data, column * kElementBytes), sums.rows, sums.columns / 2,
+                       sums.row_stride, 2};
+  };
+  return {dtype,
+          layer.activation,
+          {.value = from(1),
+           .gate = from(0),
+           .out = arena.take_matrix(sums.rows, sums.columns / 2),
+           .clamp = {layer.clamp}}};
+}
+
 }  // namespace
 
 void Lowering::add(const Experts& experts) {
@@ -53,32 +68,68 @@ void Lowering::add(const Experts& experts) {
     refuse(operation_, "the decode kernel cannot take these experts");
   const DecodeCandidate few{decode_shape_of(stored), decodes_experts(execution_, experts, stored),
                             shape_of(experts)};
-  if (const auto plan = decode_plan_for(experts.chain.dtype, few))
-    return add_decode(experts.chain.dtype, *plan, decode_stages(experts, *plan, arena_));
+  const std::optional<Plan> plan = decode_plan_for(experts.chain.dtype, few);
+  const auto add_either = [&](const Experts& each) {
+    plan ? add_decode(each.chain.dtype, *plan, decode_stages(each, *plan, arena_))
+         : add_sorted(each);
+  };
+  const bool widens_x =
+      experts.has_fp8_x() && (plan || !takes_fp8_x(experts, takes_quantized(execution_)));
+  widens_x || experts.weights_on_input ? add_either(add_scaling(experts)) : add_either(experts);
+}
 
+Experts Lowering::add_scaling(Experts experts) {
+  const ConstMatrix x = experts.chain.x;
+  const Matrix scaled = arena_.take_matrix(x.rows, x.columns);
+  auto* ones = static_cast<float*>(std::exchange(experts.weights_on_input, false)
+                                       ? arena_.take(x.rows * sizeof(float))
+                                       : nullptr);
+  add(ScaledRows{experts.chain.dtype, x, std::exchange(experts.x_scales, {}), experts.choices,
+                 scaled, ones});
+  experts.chain.x = scaled;
+  if (ones != nullptr) {
+    experts.choices.weights = {ones, x.rows, 1};
+    experts.choices.has_fp32_weights = true;
+  }
+  return experts;
+}
+
+void Lowering::add_sorted(const Experts& experts) {
+  const DType dtype = experts.chain.dtype;
   const StagedExperts staged = stage_operands(experts, takes_quantized(execution_), arena_);
   dequantizes_ |= !staged.expansions.empty();
   add_each(staged.expansions);
   add_each(staged.before);
   const ExpertShape shape = shape_of(staged.experts);
   BoundChain bound = bind_sorted_rows(staged.experts.chain, shape, arena_);
-  if (staged.norm) {
-    bound.x_scales = staged.norm->scales;
-    add(RowPass{experts.chain.dtype, *staged.norm});
-  }
+  bound.x_scales = staged.x_scales;
+  if (staged.norm) add(RowPass{dtype, *staged.norm});
   const Routing routing = take_routing(shape, arena_);
-  const std::optional<Tuned> winner = winner_for(experts.chain.dtype, shape);
-  const Plan plan = winner ? std::get<Plan>(*winner) : plan_for(shape);
-  note_route({.backend = backend_.name, .plan = plan, .tuned = winner.has_value(), .shape = shape});
 
-  const int stages = execution_.options.pipelined ? kExpertStages : 1;
-  for (int first = 0; first < kExpertStages; first += stages) {
+  // A tile's width counts the gate's rows, so the plans of experts with a plain gate serve.
+  ExpertShape planned = shape;
+  if (const auto& given = staged.interleaved) {
+    planned.chain.layer_storage[0] = {given->inputs(), given->weight.rows, /*gated=*/true,
+                                      /*transposed=*/true, given->activation};
+  }
+  const std::optional<Tuned> winner = winner_for(dtype, planned);
+  const Plan plan = winner ? std::get<Plan>(*winner) : plan_for(planned);
+  note_route(
+      {.backend = backend_.name, .plan = plan, .tuned = winner.has_value(), .shape = planned});
+
+  for (int first = 0, stages = 0; first < kExpertStages; first += stages) {
+    const bool ends_at_gate = staged.interleaved && first == 0;
+    stages = execution_.options.pipelined && !ends_at_gate ? kExpertStages - first : 1;
     auto [schedule, by_expert] = make_schedule(shape, plan, first, stages);
     by_expert.routing = routing;
     if (first == 0) add(ExpertSort{experts.choices, by_expert});
     auto request = std::make_unique<LaunchRequest>(LaunchRequest{{}, bound, schedule});
     request->experts = std::make_unique<ExpertLaunch>(ExpertLaunch{staged.experts, by_expert});
     add_launch(std::move(request), stages);
+    if (!ends_at_gate) continue;
+    const GatePass pass = take_gate_pass(dtype, *staged.interleaved, bound.outputs[0], arena_);
+    bound.outputs[0] = pass.operands.out;
+    add(pass);
   }
   if (staged.after) add(*staged.after);
 }

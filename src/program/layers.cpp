@@ -13,7 +13,7 @@ void Lowering::add(const LayerCall& call) {
   if (call.routed) {
     const Experts& experts = call.routed->experts;
     const bool fits = call.routed->router.weight.rows <= kMaxDecodeExperts &&
-                      can_decode(experts, expert_shape(call));
+                      !experts.weights_on_input && can_decode(experts, expert_shape(call));
     if (overrides_.plan && !fits) refuse(operation_, "the decode kernel cannot take these experts");
     few.wanted &=
         fits && decodes_experts(execution_, experts, expert_shape(call), /*is_in_layer=*/true);

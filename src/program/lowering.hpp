@@ -81,6 +81,9 @@ class Lowering {
   };
   std::optional<Plan> decode_plan_for(DType dtype, const DecodeCandidate& call);
   void add_decode(DType dtype, const Plan& plan, const DecodeStages& staged);
+  /// Returns the experts as they take the scaled x.
+  Experts add_scaling(Experts experts);
+  void add_sorted(const Experts& experts);
   /// Returns the result of a layer's block that has experts.
   Matrix add_routed(const LayerCall& call, const ConstMatrix& normed);
 

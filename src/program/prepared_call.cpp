@@ -31,7 +31,7 @@ LayerCall with_tokens(LayerCall call, std::int64_t tokens) {
 
 Experts with_tokens(Experts experts, std::int64_t tokens) {
   experts.chain = with_tokens(experts.chain, tokens);
-  experts.choices.ids.rows = experts.choices.weights.rows = tokens;
+  experts.choices.ids.rows = experts.choices.weights.rows = experts.x_scales.rows = tokens;
   return experts;
 }
 

@@ -78,6 +78,10 @@ class Relocator {
   void move(LibraryChain& each) const { (*this)(*each.chain, each.workspace); }
   void move(Copy& each) const { (*this)(each.source, each.target); }
   void move(RowPass& each) const { move(each.operands); }
+  void move(GatePass& each) const {
+    (*this)(each.operands.value, each.operands.gate, each.operands.out);
+  }
+  void move(ScaledRows& each) const { (*this)(each.x, each.choices, each.out, each.ones); }
   void move(ExpertSort& each) const { (*this)(each.choices, each.schedule.routing); }
   void move(DequantizeArguments& each) const { move(each.out); }
 
@@ -98,8 +102,8 @@ void relocate(Program& program, const void* from, void* to, std::size_t bytes) {
     std::visit(
         [&]<typename Each>(Each& each) {
           if constexpr (kIsOneOf<Each, KernelLaunch, DecodeKernelLaunch, LibraryChain, Copy,
-                                 RowPass, StreamPass, LogitProduct, ExpertChoice, GatedSum,
-                                 ExpertSort, DequantizeArguments>) {
+                                 RowPass, StreamPass, GatePass, ScaledRows, LogitProduct,
+                                 ExpertChoice, GatedSum, ExpertSort, DequantizeArguments>) {
             relocator(each);
           }
         },

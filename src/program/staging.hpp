@@ -56,10 +56,17 @@ struct StagedExperts {
   /// Runs on its own, before the sort. Its target is the chain's x.
   std::optional<RowNorm> norm = std::nullopt;
   Expansions expansions = {};  ///< They run first.
+  TokenScales x_scales = {};
+  /// The first layer as given, if its gate and up alternate in [in, out] order. No tile's loads can
+  /// part those, so it has become one plain product, and a pass applies the gate.
+  std::optional<Layer> interleaved = std::nullopt;
 };
 
+/// Whether the route would multiply FP8 activations, and can gather those of `x` and their scales.
+bool takes_fp8_x(const Experts& experts, bool takes_quantized);
+
 /// There must be an expert, a slot and an output column. Quantised weights are expanded unless the
-/// route takes them, and can take both layers in one main loop.
+/// route takes them, and can take both layers in one main loop. An FP8 x needs takes_fp8_x().
 StagedExperts stage_operands(const Experts& experts, bool takes_quantized, Arena& arena);
 
 }  // namespace tilepipe

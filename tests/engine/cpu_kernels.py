@@ -86,7 +86,7 @@ def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, **batch):
         output[new] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
 
 
-def _sum_of_experts(x, gate_up, down, weights, ids):
+def sum_of_experts(x, gate_up, down, weights, ids):
     total = torch.zeros(x.shape)
     for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
         gate, up = functional.linear(x.float(), first.float()).chunk(2, -1)
@@ -96,7 +96,7 @@ def _sum_of_experts(x, gate_up, down, weights, ids):
 
 
 def cpu_fused_moe(out, x, gate_up, down, _gate_up_bias, _down_bias, weights, ids, *_):
-    out.copy_(_sum_of_experts(x, gate_up, down, weights, ids))
+    out.copy_(sum_of_experts(x, gate_up, down, weights, ids))
 
 
 def static_scaled_fp8_quant(out, x, scale, *_):
@@ -110,31 +110,12 @@ def _dequantized(data, scales):
 
 def fused_experts_cpu(out, x, gate_up, down, weights, ids, _format, first, second, *_):
     gate_up, down = _dequantized(gate_up, first), _dequantized(down, second)
-    out.copy_(_sum_of_experts(x, gate_up, down, weights, ids))
+    out.copy_(sum_of_experts(x, gate_up, down, weights, ids))
 
 
 def block_scaled_linear(_kernel, layer, x, bias=None):
     weight = _dequantized(layer.weight, layer.weight_scale_inv)
     return functional.linear(x, weight.to(x.dtype), bias)
-
-
-def packed_linear(kernel, layer, x, bias=None):
-    """On the parameters as they were loaded, with vLLM's own unpacking."""
-    from vllm.model_executor.layers.quantization.utils import quant_utils
-
-    def outputs_first(parameter, is_packed=True):
-        values, kind = parameter.data, kernel.config.weight_type
-        if is_packed:
-            values = quant_utils.unpack_quantized_values_into_int32(
-                values, kind, parameter.packed_dim
-            )
-        return (values.T if parameter.output_dim else values).float()
-
-    codes, scales, points = kernel._get_weight_params(layer)
-    scales = outputs_first(scales, False)[..., None]
-    points = outputs_first(points)[..., None] if kernel.config.zero_points else 8
-    weight = (outputs_first(codes).unflatten(1, (scales.shape[1], -1)) - points) * scales
-    return functional.linear(x, weight.flatten(1).to(x.dtype), bias)
 
 
 BY_NAME = (

@@ -14,9 +14,10 @@ import cpu_kernels
 def _supply_kernels():
     from vllm import _cpu_ops
     from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel
-    from vllm.model_executor.kernels.linear.mixed_precision.cpu import CPUWNA16LinearKernel
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+
+    import cpu_four_bit
 
     for kernel in cpu_kernels.BY_NAME:
         assert hasattr(_cpu_ops, kernel.__name__)
@@ -34,8 +35,7 @@ def _supply_kernels():
     CPUFp8BlockLinearKernel.is_supported = classmethod(lambda *_: (True, None))
     CPUFp8BlockLinearKernel.process_weights_after_loading = lambda *_: None
     CPUFp8BlockLinearKernel.apply_weights = cpu_kernels.block_scaled_linear
-    CPUWNA16LinearKernel.process_weights_after_loading = lambda *_: None
-    CPUWNA16LinearKernel.apply_weights = cpu_kernels.packed_linear
+    cpu_four_bit.supply()
 
     # Under expert parallelism, a kernel is given the router's ids and a map to its own.
     apply = cpu_moe.CPUUnquantizedExperts.apply

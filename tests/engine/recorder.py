@@ -2,19 +2,22 @@
 
 import math
 import sys
-from unittest.mock import patch
+from contextlib import ExitStack
+from unittest.mock import Mock, patch
 
 import torch
 from torch.autograd.profiler import profile
 
+import tilepipe
+
 
 class Recorder:
     def start_recording(self):
-        self.spy = None
         # An eager call of `moe` is no operator, so the profiler misses it.
-        if experts := sys.modules.get("tilepipe._vllm_experts"):
-            self.spy = patch.object(experts, "moe", wraps=experts.moe)
-            self.moe = self.spy.start()
+        self.moe, self.spies = Mock(wraps=tilepipe.moe), ExitStack()
+        for name in ("tilepipe._vllm_experts", "tilepipe._vllm_packed_experts"):
+            if name in sys.modules:
+                self.spies.enter_context(patch(f"{name}.moe", self.moe))
         self.recording = profile(record_shapes=True, use_kineto=True).__enter__()
 
     def stop_recording(self):
@@ -25,10 +28,8 @@ class Recorder:
             for event in self.recording.kineto_results.events()
             if event.name().startswith(("tilepipe::", "aten::linear"))
         ]
-        if self.spy:
-            calls += [["moe", len(call.args[0])] for call in self.moe.call_args_list]
-            self.spy.stop()
-        return calls
+        self.spies.close()
+        return calls + [["moe", len(call.args[0])] for call in self.moe.call_args_list]
 
     def run_padding_rows(self, tokens):
         """Whether the experts add to each of `tokens` rows, of which every second is padding."""

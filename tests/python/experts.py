@@ -111,7 +111,10 @@ def moe_reference(block):
     for expert, slots in zip(used, order.split(counts), strict=True):
         if 0 <= expert < len(block["down"]):
             tokens = slots // ids.shape[1]
-            part = expert_reference(block, expert, x[tokens]) * weights[slots, None]
+            before, after = 1, weights[slots, None]
+            if block.get("weights_on_input"):
+                before, after = after, before
+            part = expert_reference(block, expert, x[tokens] * before) * after
             result.index_add_(0, tokens, part)
     return result
 

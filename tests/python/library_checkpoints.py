@@ -91,10 +91,10 @@ def save_compressed(folder, schemes, model_type="llama", **settings):
     compressor.update_config(folder)
 
 
-def save_gpt_oss(folder):
+def save_gpt_oss(folder, **settings):
     """With random MXFP4 codes, since transformers quantises only through a kernel from the Hub."""
     others = dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"])
-    make_model("gpt_oss", intermediate_size=96, **others).save_pretrained(folder)
+    make_model("gpt_oss", intermediate_size=96, **others | settings).save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     for name in [each for each in tensors if each.endswith(("gate_up_proj", "down_proj"))]:
         experts, inputs, outputs = tensors.pop(name).shape

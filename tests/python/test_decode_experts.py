@@ -7,7 +7,7 @@ import tilepipe
 from backends import require_decode_kernel
 from blocks import assert_close, assert_same_bits
 from experts import assert_moe_right, moe_guarded, moe_reference, random_moe, rerouted, stacked
-from fp8_blocks import exact_values, random_quantized
+from fp8_blocks import exact_values, fp8_moe, random_quantized
 from layers import decode_plan
 from tilepipe import _testing
 
@@ -90,6 +90,21 @@ def test_other_tokens_choices_change_no_bit(device):
         for name in ("x", "expert_ids", "expert_weights"):
             other[name][0] = block[name][0]
         assert_same_bits(moe_guarded(other, options=DECODE)[0], expected)
+
+
+@pytest.mark.parametrize("tokens", [2, 9, 32])
+@pytest.mark.parametrize("recipe", ["fp8_block", "fp8_row"])
+def test_a_broken_fp8_expert_harms_only_its_own_tokens(device, recipe, tokens):
+    block = fp8_moe(device, recipe, tokens, 256, 256, experts=5)
+    block["expert_ids"][0], block["expert_ids"][1] = torch.arange(2), torch.arange(2, 4)
+    is_spared = (block["expert_ids"] != 0).all(1)
+    expected = moe_guarded(block, options=DECODE)[is_spared]
+    for name in ("gate_up", "down"):
+        block[name].data.view(torch.uint8)[0] = 0x7F
+        block[name].scales[0] = torch.inf
+    result = moe_guarded(block, options=DECODE)
+    assert result[0].isnan().all()
+    assert_same_bits(result[is_spared], expected)
 
 
 @pytest.mark.parametrize("tokens", [1, 70])

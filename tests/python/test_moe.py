@@ -168,6 +168,14 @@ def test_clamped_swiglu_with_biases(tiled_device, layout, interleaved, dtype):
     assert_moe_right(block | {name: stacked(block[name], layout) for name in ("gate_up", "down")})
 
 
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_gpt_oss_weights_are_read_in_place(tiled_device, tokens):
+    block = random_moe(tiled_device, tokens, 320, 320, experts=16, interleaved=True, **GPT_OSS)
+    block |= {name: block[name].mT.contiguous().mT for name in ("gate_up", "down")}
+    assert _testing.workspace_size(**block) < block["down"].nbytes / 4
+    assert_moe_right(block)
+
+
 @pytest.mark.parametrize("tokens", [5, 200])
 @pytest.mark.parametrize(
     "widths",

@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import tilepipe
-from tilepipe import _patch_experts
 from tiny_models import (
     HIDDEN,
     INTERMEDIATE,
@@ -332,19 +331,10 @@ def test_function_transforms():
     assert torch.equal(*(torch.func.jvp(each, (x,), (x,))[1] for each in (block, twin)))
 
 
-def test_a_layout_that_the_gpu_would_copy(tiled_device, monkeypatch):
+def test_gpt_oss_weights_keep_their_layout(tiled_device):
     block = make_block("gpt_oss", "GptOssExperts", device=tiled_device)
-    weight, values = block.gate_up_proj, block.gate_up_proj.clone()
-    if tiled_device == "cpu":
-        monkeypatch.setattr(_patch_experts, "_is_copied", lambda each: each.stride(-1) != 1)
-    twin = copy.deepcopy(block)
+    address = block.gate_up_proj.data_ptr()
     assert tilepipe.patch(block).patched == [""]
-    assert weight.mT.is_contiguous()
-    assert torch.equal(weight, values)
+    assert block.gate_up_proj.is_contiguous()
+    assert block.gate_up_proj.data_ptr() == address
     assert_runs_right(block)
-    tilepipe.unpatch(block)
-    assert weight.is_contiguous()
-    report = tilepipe.patch(block)
-    weight.data = values
-    assert_same_as(block, twin)
-    assert "each call would copy" in str(report)

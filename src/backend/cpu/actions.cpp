@@ -54,45 +54,47 @@ void copy(const Copy& copy) {
 
 void run(const Action& action) {
   const auto needs_a_gpu = [] { throw std::logic_error("tilepipe: this step needs a GPU"); };
-  std::visit(Overloaded{
-                 [](std::monostate) {},
-                 [](const KernelLaunch& each) { each.backend->launch(*each.request); },
-                 [](const DecodeKernelLaunch& each) { launch_decode(*each.request); },
-                 [](const StreamPass& each) {
-                   for (int token = 0; token < each.operands.input.rows; ++token)
-                     add_norm(each.dtype, each.operands, token, /*is_poisoned=*/false);
-                 },
-                 [](const Copy& each) { copy(each); },
-                 [](const RowPass& each) {
-                   normalize(each.dtype, each.operands, 0,
-                             static_cast<int>(each.operands.source.rows));
-                 },
-                 [](const LogitProduct& each) { multiply(each); },
-                 [](const ExpertChoice& each) {
-                   for (int token = 0; token < each.tokens; ++token)
-                     choose_experts(each, token, /*is_poisoned=*/false);
-                 },
-                 [](const GatedSum& each) { add_gated(each); },
-                 [](const ExpertSort& each) { route(each.choices, each.schedule); },
-                 [](const QuantizeArguments& each) { quantize(each); },
-                 [](const DequantizeArguments& each) { dequantize(each); },
-                 [](const ActivationGradient& each) { step_back_on_cpu(each); },
-                 [](const Entry& each) { enter(each); },
-                 [](const RankBarrier& each) { pass_barrier(each); },
-                 [](const SumAfterBarrier& each) {
-                   if (each.barrier.own != nullptr) pass_barrier(each.barrier);
-                   add_up(each.sum);
-                 },
-                 [](const Exit& each) { leave(each); },
-                 [](const DriverCopy& each) { copy(each.copy); },
-                 [](const Fill& each) { std::ranges::fill(each.words, each.value); },
-                 [](const Sleep& each) {
-                   std::this_thread::sleep_for(std::chrono::nanoseconds(each.duration_ns));
-                 },
-                 [&](const LibraryChain&) { needs_a_gpu(); },
-                 [&](const AllReduce&) { needs_a_gpu(); },
-             },
-             action);
+  std::visit(
+      Overloaded{
+          [](std::monostate) {},
+          [](const KernelLaunch& each) { each.backend->launch(*each.request); },
+          [](const DecodeKernelLaunch& each) { launch_decode(*each.request); },
+          [](const StreamPass& each) {
+            for (int token = 0; token < each.operands.input.rows; ++token)
+              add_norm(each.dtype, each.operands, token, /*is_poisoned=*/false);
+          },
+          [](const Copy& each) { copy(each); },
+          [](const RowPass& each) {
+            normalize(each.dtype, each.operands, 0, static_cast<int>(each.operands.source.rows));
+          },
+          [](const GatePass& each) { apply_gate(each.dtype, each.activation, each.operands); },
+          [](const ScaledRows& each) { scale(each); },
+          [](const LogitProduct& each) { multiply(each); },
+          [](const ExpertChoice& each) {
+            for (int token = 0; token < each.tokens; ++token)
+              choose_experts(each, token, /*is_poisoned=*/false);
+          },
+          [](const GatedSum& each) { add_gated(each); },
+          [](const ExpertSort& each) { route(each.choices, each.schedule); },
+          [](const QuantizeArguments& each) { quantize(each); },
+          [](const DequantizeArguments& each) { dequantize(each); },
+          [](const ActivationGradient& each) { step_back_on_cpu(each); },
+          [](const Entry& each) { enter(each); },
+          [](const RankBarrier& each) { pass_barrier(each); },
+          [](const SumAfterBarrier& each) {
+            if (each.barrier.own != nullptr) pass_barrier(each.barrier);
+            add_up(each.sum);
+          },
+          [](const Exit& each) { leave(each); },
+          [](const DriverCopy& each) { copy(each.copy); },
+          [](const Fill& each) { std::ranges::fill(each.words, each.value); },
+          [](const Sleep& each) {
+            std::this_thread::sleep_for(std::chrono::nanoseconds(each.duration_ns));
+          },
+          [&](const LibraryChain&) { needs_a_gpu(); },
+          [&](const AllReduce&) { needs_a_gpu(); },
+      },
+      action);
 }
 
 }  // namespace tilepipe::cpu

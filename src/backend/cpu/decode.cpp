@@ -48,7 +48,11 @@ class DecodeTile {
       widen_weight(dtype_, *layer.gate, layer.gate_scales, true, window, weights_.data());
     widen_weight(dtype_, layer.weight, layer.scales, true, window, &weights_(up_start_, 0));
     // Eigen's blocked product adds in an order that depends on the tile's shape. This one does not.
-    accumulators_.noalias() += inputs_.lazyProduct(weights_.transpose());
+    const Floats product = inputs_.lazyProduct(weights_.transpose());
+    for (int token = 0; token < product.rows(); ++token) {
+      if (stage_.stacking != Stacking::kInputs || has_chosen(token, place.slot))
+        accumulators_.row(token) += product.row(token);
+    }
   }
 
   void store(int token, bool is_poisoned) const {
@@ -92,6 +96,14 @@ class DecodeTile {
   [[nodiscard]] Layer layer_in(int slot) const {
     if (stage_.stacking == Stacking::kNone || active_.count == 0) return stage_.layer;
     return experts_->operands.layer_of(active_.ids[slot], stage_.stacking == Stacking::kInputs);
+  }
+
+  [[nodiscard]] bool has_chosen(int token, int slot) const {
+    const Experts& experts = experts_->operands;
+    for (int choice = 0; choice < experts.top_k(); ++choice) {
+      if (experts.choices.expert(token, choice, experts.count) == active_.ids[slot]) return true;
+    }
+    return false;
   }
 
   [[nodiscard]] float share_of(int token) const {

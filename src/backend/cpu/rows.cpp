@@ -72,6 +72,34 @@ void add_norm(DType dtype, const AddNorm& operands, int token, bool is_poisoned)
   store_token_row(values, dtype, operands.normed, {}, token, 0);
 }
 
+void apply_gate(DType dtype, Activation activation, const Pointwise& operands) {
+  std::vector<float> values(operands.out.columns);
+  for (std::int64_t row = 0; row < operands.out.rows; ++row) {
+    for (std::int64_t i = 0; i < operands.out.columns; ++i) {
+      float gate = to_float(dtype, *element(operands.gate, row, i));
+      values[i] = to_float(dtype, *element(operands.value, row, i));
+      operands.clamp.apply(gate, values[i]);
+      values[i] *= activate(activation, gate);
+    }
+    store_token_row(values, dtype, operands.out, {}, row, 0);
+  }
+}
+
+void scale(const ScaledRows& rows) {
+  const auto widen = [&](std::uint16_t bits) { return to_float(rows.dtype, bits); };
+  std::vector<float> values(rows.out.columns);
+  for (int token = 0; token < rows.out.rows; ++token) {
+    for (std::int64_t i = 0; i < rows.out.columns; ++i) {
+      values[i] = rows.factor(token, i, widen) *
+                  (rows.scales.data != nullptr
+                       ? fp8::decode(Fp8Format::kE4M3, *element<std::uint8_t>(rows.x, token, i))
+                       : widen(*element(rows.x, token, i)));
+    }
+    store_token_row(values, rows.dtype, rows.out, {}, token, 0);
+    if (rows.ones != nullptr) rows.ones[token] = 1;
+  }
+}
+
 void combine(const LaunchRequest& request, const CombineItem& item, bool is_ready) {
   const ExpertSchedule& schedule = request.experts->schedule;
   const Choices& choices = request.experts->operands.choices;

@@ -1,4 +1,5 @@
-// The passes over rows: norm, quantisation of activations, and the experts' combine.
+// The passes over rows: norm, gate, scaling and quantisation of activations, and the experts'
+// combine.
 #pragma once
 
 #include <span>
@@ -24,6 +25,11 @@ void normalize(DType dtype, const RowNorm& norm, std::int64_t first_row, int cou
 
 /// One token's row of it, or NaN.
 void add_norm(DType dtype, const AddNorm& operands, int token, bool is_poisoned);
+
+/// It has a gate and no biases.
+void apply_gate(DType dtype, Activation activation, const Pointwise& operands);
+
+void scale(const ScaledRows& rows);
 
 /// Writes the item's weighted sum over its experts' results, or NaN if those never came.
 void combine(const LaunchRequest& request, const CombineItem& item, bool is_ready);

@@ -118,7 +118,8 @@ void Tile::add_scaled_block(int k_block) {
   const TokenScales tokens = request_.bound.input_scales(layer_index());
   std::size_t at = 0;
   for (int row = 0; row < work_.rows; ++row) {
-    const float token_scale = tokens.data[k_block * tokens.stride + token_of(row)];
+    const float token_scale =
+        tokens.data[k_block * tokens.stride + std::int64_t{token_of(row)} * tokens.token_stride];
     for (int index = 0; index < width_; ++index, ++at)
       accumulators_[at] += token_scale * weight_scales[index] * block_product_[at];
   }

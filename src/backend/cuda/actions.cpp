@@ -43,6 +43,14 @@ void run(const Action& action, const Execution& execution) {
             require(kernels::launch_add_norm(each.dtype, each.operands, small_launch(execution)),
                     "launching the norm");
           },
+          [&](const GatePass& each) {
+            require(kernels::launch_pointwise(each.dtype, each.activation, each.operands,
+                                              small_launch(execution)),
+                    "launching the activation");
+          },
+          [&](const ScaledRows& each) {
+            require(kernels::launch_scaling(each, small_launch(execution)), "scaling x");
+          },
           [&](const LogitProduct& each) { route(each); },
           [&](const ExpertChoice& each) { route(each); },
           [&](const GatedSum& each) { route(each); },

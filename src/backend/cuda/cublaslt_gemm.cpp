@@ -216,17 +216,16 @@ void run_gemm(const Gemm& gemm, const Execution& execution, int candidate, void*
     throw DeviceError(fmt::format("cuBLASLt has no {} kernel for {} tokens, {} -> {} on this GPU",
                                   name(gemm.dtype), gemm.x.rows, gemm.x.columns, gemm.out.columns));
   }
-  const auto with_bias =
-      gemm.bias != nullptr ? std::optional(describe(problem, gemm.bias)) : std::nullopt;
+  const auto with_bias = gemm.bias != nullptr ? describe(problem, gemm.bias)
+                                              : Owned<cublasLtMatmulDesc_t>(nullptr, nullptr);
   const float alpha = 1;
   const float beta = gemm.residual ? 1 : 0;  // At zero, a dirty `out` is not read.
-  require(cublaslt().matmul(cublaslt_handle(problem.gpu),
-                            with_bias ? with_bias->get() : described.operation.get(), &alpha,
-                            gemm.weight.data, described.weight.get(), gemm.x.data,
-                            described.x.get(), &beta, gemm.residual.value_or(gemm.out).data,
-                            described.residual.get(), gemm.out.data, described.out.get(),
-                            &algorithms[candidate < std::ssize(algorithms) ? candidate : 0],
-                            workspace, kGemmWorkspaceBytes, execution.stream),
+  require(cublaslt().matmul(
+              cublaslt_handle(problem.gpu), (with_bias ? with_bias : described.operation).get(),
+              &alpha, gemm.weight.data, described.weight.get(), gemm.x.data, described.x.get(),
+              &beta, gemm.residual.value_or(gemm.out).data, described.residual.get(), gemm.out.data,
+              described.out.get(), &algorithms[candidate < std::ssize(algorithms) ? candidate : 0],
+              workspace, kGemmWorkspaceBytes, execution.stream),
           "launching a product");
 }
 

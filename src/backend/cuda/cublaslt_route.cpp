@@ -112,7 +112,7 @@ struct LayerRun {
 
   void multiply(const Gemm& gemm) const { run_gemm(gemm, execution, candidate, gemm_workspace); }
 
-  void pointwise(const kernels::Pointwise& operands) const {
+  void pointwise(const Pointwise& operands) const {
     require(kernels::launch_pointwise(dtype, layer.activation, operands, small_launch(execution)),
             "launching the activation");
   }

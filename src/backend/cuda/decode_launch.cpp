@@ -4,6 +4,7 @@
 #include "backend/cuda/runtime.hpp"
 #include "backend/cuda/tensor_map.hpp"
 #include "core/quantized_weight.hpp"
+#include "core/view.hpp"
 
 namespace tilepipe::gpu {
 namespace {
@@ -80,11 +81,20 @@ struct StageMapper {
 decode::StackOperands describe_stack(const Experts& experts, int index) {
   const Layer& layer = experts.chain.layers()[index];
   const auto [scales, up_row, row_step] = layer.scales.value_or(WeightScales{});
+  constexpr std::int64_t kMostPrefetched = 32 * 1024;
+  std::int64_t bytes = 0;
+  if (layer.main_loop() == MainLoop::kFp8) {
+    // Up's rows come last, so this covers the gate's.
+    bytes =
+        extent_of(scale_view(layer.weight, *layer.scales), sizeof(float)).columns * kElementBytes;
+  }
   return {.bias_stride = experts.strides[index].bias,
           .scale_bytes = scales.matrix_stride * bytes_per_scale(scales.recipe),
           .gate_row = layer.gate_scales.value_or(WeightScales{}).first_row,
           .up_row = up_row,
-          .row_step = row_step};
+          .row_step = row_step,
+          .scales = static_cast<const std::uint8_t*>(scales.data),
+          .prefetched_bytes = static_cast<int>(bytes <= kMostPrefetched ? bytes : 0)};
 }
 
 }  // namespace

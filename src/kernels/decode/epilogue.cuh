@@ -33,6 +33,7 @@ TILEPIPE_DEVICE void run_epilogue_warp(const Block& block, int warp) {
                         schedule.cluster_shift;
   std::uint32_t tiles = 0;
   int scaled_stage = -1;
+  TokenShares<Block> shares;
   block.for_each_task([&](const Assignment& next) {
     const Task& work = next.task;
     if (!work.is_finisher) {
@@ -50,7 +51,7 @@ TILEPIPE_DEVICE void run_epilogue_warp(const Block& block, int warp) {
       if (has_input_norm && scaled_stage != work.stage) find_inverse_rms(block, work.stage, thread);
       scaled_stage = work.stage;
       if constexpr (Block::kHasExperts) {
-        if (has_shares(block, work)) find_shares(block, work, thread);
+        if (has_shares(block, work)) shares.find(block, work, thread);
       }
       delay_if_probed(parameters.probe, work.stage, next.ticket);
       epilogue.run(has_input_norm, block.is_poisoned(), [&] {

@@ -2,6 +2,8 @@
 // waits for no other, and loads both operands 16 bytes at a time, in any order along K.
 #pragma once
 
+#include <cfloat>
+
 #include "kernels/decode/fp8.cuh"
 #include "kernels/ptx/mma.cuh"
 
@@ -53,11 +55,31 @@ TILEPIPE_DEVICE bool is_complete(const float (&product)[kGroups][4]) {
   return is_read;
 }
 
+/// A bit for each token that chose the expert of that step.
+TILEPIPE_DEVICE std::uint32_t choosers_of(const auto& block, const Task& work, int step) {
+  const ExpertParameters& parameters = block.experts();
+  const int expert = block.expert_in(work, block.place_of(work, step).slot);
+  const int token = min(block.lane, block.schedule().tokens - 1);
+  bool has_chosen = false;
+#pragma unroll 1
+  for (int choice = 0; choice < parameters.choices.ids.columns; ++choice)
+    has_chosen |= parameters.choices.expert(token, choice, parameters.experts) == expert;
+  return __ballot_sync(~0U, has_chosen);
+}
+
 /// Adds the task's product to `acc`, for FP32 scales. Its first step must be there.
 template <Fp8Format kFormat, typename Block>
-TILEPIPE_DEVICE void multiply_by_warp(RingReader<Block>& ring, ScaleFetcher<Block>& scales,
-                                      int steps, int warp, int lane, float* acc) {
+TILEPIPE_DEVICE void multiply_by_warp(const Block& block, RingReader<Block>& ring, const Task& work,
+                                      ScaleFetcher<Block>& scales, int warp, float* acc) {
+  static_assert(Block::kTokens <= 32);
+  const int lane = block.lane;
   const int own = lane / 4 * (kBlockRowBytes + 16);
+  const int steps = work.k_end;
+  // Those of its two rows that exist, if this lane has the first token and experts add up.
+  const int rows = block.stacking(work) == Stacking::kInputs && lane % 4 == 0
+                       ? block.schedule().stages[work.stage].panel_rows - warp % 4 * kWarpRows
+                       : 0;
+  const bool checks[] = {lane / 4 < rows, lane / 4 + 8 < rows};
   scales.for_each_step(steps, [&](int step) {
     const bool must_wait = !ring.is_next_filled() && step + 1 < steps;
     const uint2 words = scales.words(step);
@@ -66,9 +88,26 @@ TILEPIPE_DEVICE void multiply_by_warp(RingReader<Block>& ring, ScaleFetcher<Bloc
         ring.weights() + warp % 4 * kWarpRows * kBlockRowBytes + own, ring.tokens() + own, lane,
         product);
     ring.leave(is_complete(product));
+    const float factors[] = {__uint_as_float(words.x), __uint_as_float(words.y)};
+    const auto add_for = [&](std::uint32_t tokens) {
 #pragma unroll
-    for (int i = 0; i < Block::kTokens / 2; ++i)
-      acc[i] += __uint_as_float(i / 2 % 2 == 0 ? words.x : words.y) * product[i / 4][i % 4];
+      for (int i = 0; i < Block::kTokens / 2; ++i) {
+        if ((tokens >> (i / 4 * 8 + i % 2) & 1) != 0)
+          acc[i] += factors[i / 2 % 2] * product[i / 4][i % 4];
+      }
+    };
+    // Other tokens have zeros for this expert, but a weight or scale that is not finite would still
+    // reach them. Any token shows one.
+    const auto is_bad = [&](int row) {
+      return checks[row] & !(fabsf(factors[row] * product[0][2 * row]) <= FLT_MAX);
+    };
+    if constexpr (!Block::kHasExperts) {
+      add_for(~0U);
+    } else if (__any_sync(~0U, is_bad(0) | is_bad(1))) [[unlikely]] {
+      add_for(choosers_of(block, work, step) >> lane % 4 * 2);
+    } else {
+      add_for(~0U);
+    }
     if (must_wait) ring.wait();
   });
 }

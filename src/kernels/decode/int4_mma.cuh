@@ -1,6 +1,7 @@
-// A step of INT4 weights with groups of 128 or more, for few tokens. Issuing instructions is its
-// limit, so a code takes two: it becomes kBase plus itself, and the tensor cores do the rest. They
-// also add up the tokens, which takes off that offset and the zero point. Scales go on the product.
+// A step of INT4 weights with groups of 128 or more, for few tokens. Integer instructions are its
+// limit, so two codes take one and a half: in the low bits of two halves they are subnormal
+// numbers, which one multiply-add brings into range, less their zero point. Scales go on the
+// product.
 #pragma once
 
 #include "kernels/decode/ring_reader.cuh"
@@ -13,12 +14,12 @@ inline constexpr int kWideGroupShift = 7;
 template <DType kDType, int kTokens>
 class Int4Steps {
   static constexpr int kOctets = kTokens / 8;
-  /// In FP16 a code goes into the second nibble, on 64. On 1024 the sums would cancel too many
-  /// bits.
   static constexpr bool kIsHalf = kDType == DType::kFloat16;
-  static constexpr int kCodeShift = kIsHalf ? 4 : 0;
-  static constexpr std::uint32_t kBase = kUnits<kDType> - (kCodeShift << 10);
-  static constexpr float kBelowUnits = kIsHalf ? 1024 - 64 : 0;
+  using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
+  /// The largest power of two, and a sixteenth of it for the code that lies four bits higher.
+  static constexpr std::uint32_t kGains = kIsHalf ? 0x68007800 : 0x7D007F00;
+  /// After which so many of a code's steps make one.
+  static constexpr float kStepsInOne = kIsHalf ? 512 : 64;
 
  public:
   /// Of eight tokens, the product's columns are 0, 4, 1, 5 and so on. No two lanes then meet in a
@@ -33,26 +34,31 @@ class Int4Steps {
   /// has the words of its two groups.
   TILEPIPE_DEVICE void add(std::uint32_t rows, std::uint32_t tokens, const GroupWords& words,
                            int source, float (&sums)[kOctets][4]) const {
+    std::uint32_t own[2][2];
 #pragma unroll
-    for (int group = 0; group < 2; ++group) {
-      float products[kOctets][4] = {};
-      float totals[kOctets][4] = {};
+    for (int i = 0; i < 4; ++i)
+      own[i / 2][i % 2] = __shfl_sync(~0U, words.of[i % 2][i / 2], source, 4);
+    ptx::Fragment codes[4];
 #pragma unroll
-      for (int box = 2 * group; box < 2 * group + 2; ++box) {
-        add_box((rows + row_offset_) ^ 32 * box,
-                tokens + token_offset_ + box * kTokens * kBlockRowBytes, products, totals);
-      }
+    for (int box = 0; box < 4; ++box)
+      ptx::load_matrices((rows + row_offset_) ^ 32 * box, codes[box], /*transpose=*/false);
+    // The two groups take turns, so that neither's products wait for one another.
+    float products[2][kOctets][4] = {};
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        auto [scale, offset] =
-            FixedElement<kDType>::unpack(__shfl_sync(~0U, words.of[row][group], source, 4));
-        if constexpr (kIsHalf) offset -= kBelowUnits;
+    for (int i = 0; i < 8; ++i) {
+      const int group = i % 2;
+      const int box = 2 * group + i / 4;
+      const int half = i / 2 % 2;
+      add_words(codes[box] + 2 * half, own[group],
+                (tokens + token_offset_ + box * kTokens * kBlockRowBytes) ^ 64 * half,
+                products[group]);
+    }
 #pragma unroll
-        for (int i = 0; i < kTokens / 4; ++i) {
-          const int place = 2 * row + i % 2;
-          sums[i / 2][place] += scale * (products[i / 2][place] - offset * totals[i / 2][place]);
-        }
-      }
+    for (int i = 0; i < kTokens; ++i) {
+      const int group = i / (kTokens / 2);
+      const int octet = i / 4 % kOctets;
+      sums[octet][i % 4] +=
+          FixedElement<kDType>::unpack(own[group][i / 2 % 2]).x * products[group][octet][i % 4];
     }
   }
 
@@ -63,42 +69,43 @@ class Int4Steps {
       const int token = lane_ % 4 * 2 + i % 2;
       const float low = __shfl_sync(~0U, sums[i / 4][i & 2], token, 4);
       const float high = __shfl_sync(~0U, sums[i / 4][(i & 2) + 1], token, 4);
-      acc[i] = token < 4 ? low : high;
+      acc[i] = kStepsInOne * (token < 4 ? low : high);
     }
   }
 
  private:
-  /// A word's codes pair off four apart, so a lane's eight values of a token are paired likewise.
-  static TILEPIPE_DEVICE void add_box(std::uint32_t rows, std::uint32_t tokens,
-                                      float (&products)[kOctets][4], float (&totals)[kOctets][4]) {
-    constexpr std::uint32_t kOnes = kDType == DType::kBFloat16 ? 0x3F803F80 : 0x3C003C00;
-    const ptx::Fragment ones{kOnes, kOnes, kOnes, kOnes};
-    ptx::Fragment codes;
-    ptx::load_matrices(rows, codes, /*transpose=*/false);
+  static TILEPIPE_DEVICE Pair pair_of(std::uint32_t bits) {
+    return reinterpret_cast<const Pair&>(bits);
+  }
+
+  /// Eight codes of each of two rows, with those rows' words of GroupWords.
+  static TILEPIPE_DEVICE void add_words(const std::uint32_t* codes,
+                                        const std::uint32_t (&groups)[2], std::uint32_t tokens,
+                                        float (&products)[kOctets][4]) {
+    ptx::Fragment weights[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      ptx::Fragment weights[2];
+    for (int row = 0; row < 2; ++row) {
+      // kUnits is twice kStepsInOne.
+      const Pair biased(pair_of(groups[row]).y, pair_of(groups[row]).y);
+      const Pair offset =
+          __hfma2(biased, Pair(-1 / kStepsInOne, -1 / kStepsInOne), Pair(2.0F, 2.0F));
+      const std::uint32_t even = codes[row] & 0x0F0F0F0F;
+      const std::uint32_t odd = codes[row] & 0xF0F0F0F0;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const std::uint32_t word = codes[2 * half + i % 2];
-        const int shift = 4 * (i / 2) - kCodeShift;
-        weights[i / 4][i % 4] = ptx::mask_and_set(shift < 0 ? word << kCodeShift : word >> shift,
-                                                  0x000F000F << kCodeShift, kBase * 0x10001);
+      for (int i = 0; i < 4; ++i) {
+        // The top bit of `even`'s bytes is clear, so spreading it gives a byte of zeros.
+        const Pair values =
+            __hfma2(pair_of(ptx::permute(even, odd, 0x8480 + 0x101 * i)), pair_of(kGains), offset);
+        weights[i / 2][i % 2 * 2 + row] = reinterpret_cast<const std::uint32_t&>(values);
       }
+    }
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        ptx::Fragment values;
-        ptx::load_shared((tokens ^ 64 * half) + octet * 8 * kBlockRowBytes, values);
-        ptx::Fragment columns;
+    for (int octet = 0; octet < kOctets; ++octet) {
+      ptx::Fragment columns;
+      ptx::load_shared(tokens + octet * 8 * kBlockRowBytes, columns);
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          columns[i] = __byte_perm(values[i / 2], values[i / 2 + 2], i % 2 == 0 ? 0x5410 : 0x7632);
-#pragma unroll
-        for (int slice = 0; slice < 2; ++slice) {
-          ptx::multiply_add<kDType>(products[octet], weights[slice], columns, slice);
-          ptx::multiply_add<kDType>(totals[octet], ones, values, slice);
-        }
-      }
+      for (int slice = 0; slice < 2; ++slice)
+        ptx::multiply_add<kDType>(products[octet], weights[slice], columns, slice);
     }
   }
 

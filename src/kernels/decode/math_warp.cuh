@@ -57,7 +57,7 @@ TILEPIPE_DEVICE void multiply(const Block& block, RingReader<Block>& ring, const
       multiply_by_warpgroup<kFormat, ScaleType::kFloat32>(ring, scales, work.k_end, warp,
                                                           block.lane, acc);
     } else if (warp % 4 * kWarpRows < stage.panel_rows) {
-      multiply_by_warp<kFormat>(ring, scales, work.k_end, warp, block.lane, acc);
+      multiply_by_warp<kFormat>(block, ring, work, scales, warp, acc);
     } else {
       ring.pass_over(work.k_end);
     }

@@ -82,6 +82,9 @@ struct StackOperands {
   int gate_row;
   int up_row;
   int row_step;
+  /// The first expert's scales, if they are FP8's and lie together.
+  const std::uint8_t* scales;
+  int prefetched_bytes;
 };
 
 /// All its maps have three dimensions, the last for the experts.

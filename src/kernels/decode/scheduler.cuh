@@ -108,6 +108,23 @@ TILEPIPE_DEVICE void share_active_experts(const auto& block) {
   __syncwarp();
 }
 
+/// Math warps fetch a task's scales as they start it, and could not hide DRAM's latency.
+TILEPIPE_DEVICE void prefetch_expert_scales(const auto& block) {
+  const ExpertParameters& parameters = block.experts();
+  const auto prefetch = [&](const StackOperands& stack, int expert) {
+#pragma unroll 1
+    for (int byte = 128 * block.lane; byte < stack.prefetched_bytes; byte += 128 * 32)
+      ptx::prefetch_line(stack.scales + expert * stack.scale_bytes + byte);
+  };
+#pragma unroll 1
+  for (int slot = block.worker(); slot < block.shared.active.count;
+       slot += parameters.rules.workers) {
+    prefetch(parameters.up, block.shared.active.ids[slot]);
+    prefetch(parameters.down, block.shared.active.ids[slot]);
+  }
+  __syncwarp();
+}
+
 /// Draws on past the tiles of empty slots.
 TILEPIPE_DEVICE int skip_empty(const auto& block, AdaptiveTickets& source, int ticket) {
   const DecodeSchedule& schedule = block.schedule();
@@ -148,6 +165,7 @@ TILEPIPE_DEVICE void run_scheduler(const Block& block, AdaptiveTickets& source, 
         block.shared.poisoned = 1;
       }
       list_active_experts(block);
+      prefetch_expert_scales(block);
       ticket = skip_empty(block, source, ticket);
       __syncwarp();
       // A block that gets no further task would leave while the list is on its way.

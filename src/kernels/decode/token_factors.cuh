@@ -56,43 +56,78 @@ TILEPIPE_DEVICE bool has_shares(const auto& block, const Task& work) {
          (block.kHasExperts && block.parameters.stages[work.stage].has_shared_gate);
 }
 
-/// Leaves each token's weight for the task's expert in shared memory, or its gate for the shared
-/// one.
+/// Finds each token's weight for a task's expert, or its gate for the shared one. Some lanes share
+/// a pair of tokens. Each keeps one choice of both: loading those for every task would take longer
+/// than the task's weights do.
 template <typename Block>
-TILEPIPE_DEVICE void find_shares(const Block& block, const Task& work, int thread) {
-  constexpr int kFewestLanes = kEpilogueThreads / Block::Shared::kPairs;
-  const ExpertParameters& parameters = block.experts();
-  const Choices& choices = parameters.choices;
-  const int expert = block.expert_in(work, work.weight);
-  // The same lanes add a token's weights at any count of tokens.
-  constexpr int kLanes = 4;
-  static_assert(kLanes <= kFewestLanes);
-  const int own_pair = thread / kLanes;
-  const int pair = (own_pair << block.schedule().cluster_shift) + block.rank;
-  float shares[2] = {};
-#pragma unroll
-  for (int t = 0; t < 2; ++t) {
-    const int token = 2 * pair + t;
-    if (token >= block.schedule().tokens) continue;
+class TokenShares {
+ public:
+  /// Leaves them in shared memory.
+  TILEPIPE_DEVICE void find(const Block& block, const Task& work, int thread) {
+    constexpr int kFewestLanes = kEpilogueThreads / Block::Shared::kPairs;
+    const ExpertParameters& parameters = block.experts();
+    const DecodeSchedule& schedule = block.schedule();
+    const int lanes = min(kFewestLanes << schedule.cluster_shift, 32);
+    const int own_pair = thread >> (__ffs(lanes) - 1);
+    const int token = 2 * ((own_pair << schedule.cluster_shift) + block.rank);
+    const int first = thread & (lanes - 1);
+    float shares[2] = {};
     if (block.stacking(work) == Stacking::kNone) {
-      const float logit =
-          __ldcg(parameters.shared_gate.data + token * parameters.shared_gate.stride);
-      shares[t] = thread % kLanes == 0 ? sigmoid(logit) : 0;
-      continue;
-    }
+      const Logits& gates = parameters.shared_gate;
+#pragma unroll
+      for (int t = 0; t < 2; ++t) {
+        if (first == 0 && token + t < schedule.tokens)
+          shares[t] = sigmoid(__ldcg(gates.data + (token + t) * gates.stride));
+      }
+    } else {
+      if (!has_loaded_) load(block, token, first, kept_);
+      has_loaded_ = true;
+      const int expert = block.expert_in(work, work.weight);
+      add(kept_, expert, shares);
 #pragma unroll 1
-    for (int choice = thread % kLanes; choice < choices.ids.columns; choice += kLanes) {
-      const float weight = choices.weight(token, choice, FixedElement<Block::kDType>::widen);
-      // A choice that missed its input has NaN weights, but perhaps for experts that do not run.
-      const int id = choices.expert(token, choice, parameters.experts);
-      if (id >= 0) shares[t] += id == expert ? weight : 0 * weight;
+      for (int choice = first + lanes; choice < parameters.choices.ids.columns; choice += lanes) {
+        Choice more[2];
+        load(block, token, choice, more);
+        add(more, expert, shares);
+      }
+    }
+    __syncwarp();
+    const float2 total = add_across<kFewestLanes>({shares[0], shares[1]}, lanes);
+    ptx::sync_warps<kEpilogueWarps>();  // Another warp may still be reading the last task's.
+    block.shared.shares[own_pair] = total;
+    ptx::sync_warps<kEpilogueWarps>();
+  }
+
+ private:
+  struct Choice {
+    int id;
+    float weight;
+  };
+
+  static TILEPIPE_DEVICE void load(const Block& block, int token, int choice, Choice (&pair)[2]) {
+    const ExpertParameters& parameters = block.experts();
+    const Choices& choices = parameters.choices;
+    const int last_token = block.schedule().tokens - 1;
+    const int own = min(choice, static_cast<int>(choices.ids.columns) - 1);
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      const int row = min(token + t, last_token);
+      pair[t].weight = choices.weight(row, own, FixedElement<Block::kDType>::widen);
+      const int id = choices.expert(row, own, parameters.experts);
+      pair[t].id = row == token + t && own == choice ? id : -1;
     }
   }
-  __syncwarp();
-  const float2 total = add_across<kLanes>({shares[0], shares[1]}, kLanes);
-  ptx::sync_warps<kEpilogueWarps>();  // Another warp may still be reading the last task's.
-  if (own_pair < Block::Shared::kPairs) block.shared.shares[own_pair] = total;
-  ptx::sync_warps<kEpilogueWarps>();
-}
+
+  static TILEPIPE_DEVICE void add(const Choice (&pair)[2], int expert, float (&shares)[2]) {
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      // A choice that missed its input has NaN weights, but perhaps for experts that do not run.
+      if (pair[t].id >= 0) shares[t] += pair[t].id == expert ? pair[t].weight : 0 * pair[t].weight;
+    }
+  }
+
+  Choice kept_[2] = {};
+  bool has_loaded_ = false;
+};
 
 }  // namespace tilepipe::kernels::decode

@@ -116,6 +116,13 @@ TILEPIPE_DEVICE std::uint32_t mask_and_set(std::uint32_t bits, std::uint32_t mas
   return bits;
 }
 
+/// As __byte_perm(), but a selector's top bit spreads the top bit of its byte.
+TILEPIPE_DEVICE std::uint32_t permute(std::uint32_t low, std::uint32_t high,
+                                      std::uint32_t selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
 /// 16 bytes, past L1. A predicate rather than a branch lets many be in flight.
 TILEPIPE_DEVICE uint4 load_or_zero(const void* source, bool is_wanted) {
   uint4 piece{};

@@ -27,7 +27,8 @@ class Gatherer {
       const int row = first + block_.lane;
       const int token = row < rows_ ? __ldcg(tokens + row) : 0;
       starts()[row] = row < rows_ ? token * pieces_per_row : ptx::kNoPiece;
-      own_tokens_[first / 32] = token;
+      if (block_.config.quantizes_activations)
+        own_scales_[first / 32] = token * scales->token_stride;
     }
     __syncwarp();
   }
@@ -86,7 +87,7 @@ class Gatherer {
       const int row = i * 32 + block_.lane;
       if (row < rows_) {
         ptx::load_word(block_.scales_at(target) + row * sizeof(float),
-                       scales_->data + k * scales_->stride + own_tokens_[i]);
+                       scales_->data + k * scales_->stride + own_scales_[i]);
       }
     }
     __syncwarp();
@@ -129,7 +130,7 @@ class Gatherer {
   const ConstMatrix& x_;
   const TokenScales* scales_;
   int rows_;
-  int own_tokens_[kWarpgroupRows / 32] = {};  ///< Whose scales this lane loads.
+  int own_scales_[kWarpgroupRows / 32] = {};  ///< Those that this lane loads, in a K block.
 };
 
 }  // namespace tilepipe::kernels::hopper
