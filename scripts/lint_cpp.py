@@ -35,6 +35,15 @@ def is_formatted() -> bool:
     return subprocess.run(["clang-format", "--dry-run", "--Werror", *files]).returncode == 0
 
 
+def suits_nvcc() -> bool:
+    """Where `if constexpr` discards `else if (...) [[likely]] ... else`, nvcc 13.0 drops more."""
+    pattern = re.compile(r"else if \([^{;]*\[\[(un)?likely")
+    faulty = [each for each in sources("src/*.*pp", "*.cu*") if pattern.search(each.read_text())]
+    for file in faulty:
+        print(f"{file}: use __builtin_expect after `else if`, as nvcc miscompiles the attribute")
+    return not faulty
+
+
 @dataclass(frozen=True)
 class Unit:
     """The sources of one compiler command, pasted into one file.
@@ -109,4 +118,4 @@ def is_tidy(build: Path, paths: list[Path]) -> bool:
 
 if __name__ == "__main__":
     wanted = [Path(path).resolve() for path in sys.argv[2:]] or [ROOT]
-    sys.exit(0 if all([is_formatted(), is_tidy(Path(sys.argv[1]), wanted)]) else 1)
+    sys.exit(0 if all([is_formatted(), suits_nvcc(), is_tidy(Path(sys.argv[1]), wanted)]) else 1)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from tilepipe._patch_gain import TOO_SMALL, is_too_small
 from tilepipe._patch_mlp import MlpForm, prove_mlp
 from tilepipe._patch_report import Site
 from tilepipe._patch_routed import Llama4Form, LongcatForm, is_routed, prove_routed
@@ -73,6 +74,9 @@ def _run(module: Any, inputs: tuple[Any, ...]) -> Any:
     if (site := getattr(module, "_tilepipe_site", None)) is None:
         return None  # A wrapper or a subclass that came later may outlive the patch.
     form = _FORMS[module._tilepipe_form]
+    if type(form) is MlpForm and site.may_step_aside and is_too_small(inputs[0], form.flops):
+        site.count_fallback(TOO_SMALL)
+        return None
     try:
         if not site.recomputes and type(form) is MlpForm and form.is_trained(module, inputs):
             site.count_fallback("it needs a gradient, and recompute is False")

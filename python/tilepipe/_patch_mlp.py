@@ -9,10 +9,11 @@ from torch.compiler import is_dynamo_compiling
 import tilepipe
 from tilepipe._operations import Activation
 from tilepipe._options import Options
+from tilepipe._patch_gain import flops_per_token
 from tilepipe._patch_gating import match_activated, match_gating
 from tilepipe._patch_packed import sort_input
 from tilepipe._patch_parallel import local_shards, parallel_wrapper, require_megatron_plan
-from tilepipe._patch_proof import Premises, path_of, require_unchanged
+from tilepipe._patch_proof import Premises, layers_of, path_of, require_unchanged
 from tilepipe._patch_symbols import INPUT, REWRITE, Term, parts_of
 from tilepipe._patch_trace import input_names, trace
 from tilepipe._patch_weights import (
@@ -58,6 +59,7 @@ class MlpForm(NamedTuple):
     input_names: tuple[str, ...]
     block: _Block
     around: Term
+    flops: int
 
     def places(self, layers: list[Any]) -> list[Place]:
         parts = (self.block.up, self.block.gate, self.block.down)
@@ -221,7 +223,9 @@ def prove_mlp(module: nn.Module, method: Any) -> MlpForm:
         # Only a projection's weight is sure to have the dtype that the proof took it to have.
         projections = {each.layer for each in (block.gate, block.up, block.down) if each}
         if _can_evaluate(around) and _can_evaluate(block.x) and weights_read <= projections:
-            return MlpForm(premises, input_names(method), block, around)
+            layers = layers_of(module, premises)
+            flops = flops_per_token([layers[each] for each in projections])
+            return MlpForm(premises, input_names(method), block, around, flops)
     kinds = ", ".join(dict.fromkeys(each.kind.__name__ for each in premises.layers))
     raise ValueError(
         f"with its layers ({kinds}) it computes neither down(act(gate(x)) * up(x)) nor "

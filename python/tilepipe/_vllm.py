@@ -34,7 +34,7 @@ def _attaching(worker: Any, reports: list[Callable[[], Fates]]) -> Iterator[None
     config, limits, packed = worker.vllm_config, None, Fates()
     with ExitStack() as while_loading:
         with _stepping_aside_on_error():
-            given = limits_of(config)
+            given = limits_of(config, worker.device)
             require_suitable(config, worker.device, given)
             # These modules import much of vLLM, which only a worker should pay for.
             from tilepipe._vllm_experts import take_experts

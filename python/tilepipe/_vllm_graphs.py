@@ -26,7 +26,7 @@ from tilepipe._agreement import Declined, Fates, reason_of
 from tilepipe._graph_calls import value_of
 from tilepipe._graph_rewrite import Rewriter
 from tilepipe._vllm_limits import Limits, mark_compile_cache, options_of_calls
-from tilepipe._vllm_modules import ModuleReader, is_block, is_wide, most_tokens
+from tilepipe._vllm_modules import ModuleReader, is_block, is_wide, most_routed_tokens, most_tokens
 from tilepipe._vllm_routed import expose_weights, is_expert_block, require_routable
 
 _UNSEEN = "left to vLLM, as only blocks in the compiled graph are taken"
@@ -60,15 +60,14 @@ class CompiledBlocks:
         self._dense: list[Any] = [module for module in model.modules() if is_block(module)]
         experts = [module for module in model.modules() if is_expert_block(module)]
         self._shared = {module for block in experts for module in block.modules()}
-        self._experts = experts if limits.expert_layer_max_tokens else []
+        self._experts = [block for block in experts if most_routed_tokens(block, limits)]
         self._outcomes: dict[nn.Module, str] = {}
         self._notes: Path | None = None
         self._was_compiled = False
         self._default = _UNSEEN
         self._routable = list(filter(self._is_routable, self._experts))
         ends = {most_tokens(block.gate_up_proj, limits) for block in self._dense} - {0}
-        if self._routable:
-            ends.add(limits.expert_layer_max_tokens)
+        ends |= {most_routed_tokens(block, limits) for block in self._routable}
         self._most_tokens = max(ends, default=0)
         self._prefills: set[nn.Module] = set()
         self._prefill_tokens = sys.maxsize

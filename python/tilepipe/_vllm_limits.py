@@ -15,16 +15,16 @@ from tilepipe._options import Options
 
 @dataclass(frozen=True)
 class Limits:
-    """The defaults are where the kernels alone win on an H100."""
+    """The defaults are where a server wins on an H100."""
 
     dense_max_tokens: int = MOST_TOKENS
     dense_fp8_max_tokens: int = MOST_FP8_TOKENS
-    # These two are off, as no server on a GPU has run them.
-    dense_prefill_min_tokens: int = 0
-    expert_layer_max_tokens: int = 0
+    dense_prefill_min_tokens: int = 2048
+    expert_layer_max_tokens: int = 8
+    expert_layer_fp8_max_tokens: int = 1
     experts_min_tokens: int = 1
-    experts_fp8_min_tokens: int = 1024
-    # Off, as such a layer is ours at every count, and has not been timed beside vLLM's.
+    experts_fp8_min_tokens: int = 2048
+    # Off, as such a layer is ours at every count, and loses at some.
     four_bit: bool = False
     # The CPU back end is there to test with, and is slower than any engine.
     allow_cpu: bool = False
@@ -43,13 +43,14 @@ def _for_any_count(limits: Limits) -> Limits:
         dense_max_tokens=limits.dense_max_tokens and sys.maxsize,
         dense_fp8_max_tokens=limits.dense_fp8_max_tokens and sys.maxsize,
         expert_layer_max_tokens=0,
+        expert_layer_fp8_max_tokens=0,
         dense_prefill_min_tokens=0,
         experts_min_tokens=1,
         experts_fp8_min_tokens=1,
     )
 
 
-def limits_of(config: Any) -> Limits:
+def limits_of(config: Any, device: torch.device) -> Limits:
     """With the changes in vLLM's `additional_config["tilepipe"]`."""
     if not isinstance(config.additional_config, dict):
         raise Declined("additional_config is no dict, so the compile cache cannot tell us apart")
@@ -60,6 +61,9 @@ def limits_of(config: Any) -> Limits:
     ):
         wanted = ", ".join(f"{name} ({kind.__name__})" for name, kind in kinds.items())
         raise Declined(f"its settings are {given!r}, but may only be {wanted}, and not negative")
+    if device.type == "cuda" and "H100" not in torch.cuda.get_device_name(device):
+        # With faster memory, L2 limits the decode kernel at fewer tokens.
+        given = {"dense_max_tokens": MOST_TOKENS // 2} | given
     limits = Limits(**given)
     return _for_any_count(limits) if options_of_calls().batch_invariant else limits
 

@@ -36,8 +36,14 @@ def is_wide(linear: Any) -> bool:
 
 
 def most_tokens(linear: Any, limits: Limits) -> int:
-    takes_more = is_wide(linear) or is_taken(linear)
-    return limits.dense_max_tokens if takes_more else limits.dense_fp8_max_tokens
+    return limits.dense_max_tokens if is_wide(linear) else limits.dense_fp8_max_tokens
+
+
+def most_routed_tokens(block: Any, limits: Limits) -> int:
+    weight = getattr(block.experts.routed_experts, "w13_weight", None)
+    if weight is not None and weight.itemsize == 1:
+        return limits.expert_layer_fp8_max_tokens
+    return limits.expert_layer_max_tokens
 
 
 def _activation_of(block: Any) -> Activation:
@@ -111,7 +117,7 @@ class ModuleReader:
         return Linear(weight, read(module.bias))
 
     def _experts(self, block: Any, read: Read) -> Moe:
-        if self.tokens.end > self.limits.expert_layer_max_tokens:
+        if self.tokens.end > most_routed_tokens(block, self.limits):
             raise Declined("it would be slower")
         experts, shared = block.experts.routed_experts, shared_expert_of(block)
         gate = getattr(shared, "expert_gate", None)

@@ -100,12 +100,22 @@ bool can_decode(const Experts& experts, const ExpertShape& shape) {
 bool decodes_experts(const Execution& execution, const Experts& experts, const ExpertShape& shape,
                      bool is_in_layer) {
   if (!offers_decode(execution) || !can_decode(experts, shape)) return false;
-  const DecodeFit& fit = plan_target(execution).machine.decode;
-  const bool is_fp8 = traits(shape.chain.main_loop()).is_quantized();
-  const int in_layer = is_fp8 ? fit.fp8_expert_layer_tokens : fit.expert_layer_tokens;
-  // Alone it gains little beyond one token, and an Inf in one expert would reach all of them.
-  return execution.options.kernel == Kernel::kDecode ||
-         shape.chain.tokens <= (is_in_layer ? in_layer : 1);
+  const std::int64_t tokens = shape.chain.tokens;
+  if (execution.options.kernel == Kernel::kDecode || tokens == 1) return true;
+  const PlanTarget target = plan_target(execution);
+  const DecodeFit& fit = target.machine.decode;
+  const MainLoop loop = shape.chain.main_loop();
+  const bool is_mixed = loop != shape.chain.layers()[1].main_loop;
+  // These loops would let an Inf in one expert's weights reach the other experts' tokens.
+  const bool spreads = is_mixed || loop == MainLoop::k16Bit || loop == MainLoop::kMxfp8 ||
+                       (loop == MainLoop::kFp8 && tokens > kMostWarpTokens);
+  if (spreads && !is_in_layer) return false;
+  if (is_mixed || loop == MainLoop::k16Bit) return tokens <= fit.expert_layer_tokens;
+  const ExpertShape sorted{with_main_loop(shape.chain, loop), shape.experts, shape.top_k};
+  const TimedPlan own =
+      choose_decode_plan(decode_shape_of(shape), target.machine, decode_residency(execution));
+  return (1 + fit.expert_excess) * own.time_us <
+         choose_timed_plan(sorted, target).time_us + (is_in_layer ? fit.sorted_layer_us : 0);
 }
 
 Residency decode_residency(const Execution& execution) {

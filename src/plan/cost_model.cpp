@@ -284,11 +284,11 @@ double predict_us(const KernelSpec& kernel, const Machine& machine, const PlanSh
 }
 
 bool prefers_cublaslt(const Machine& machine, DType dtype, const ChainShape& shape, double own_us) {
-  if (shape.main_loop() != MainLoop::k16Bit) return false;
   const LibraryFit& fit = machine.cublaslt;
   const auto tokens = static_cast<double>(shape.tokens);
   double total_us = 0;
   for (const LayerShape& layer : shape.layers()) {
+    if (layer.main_loop != MainLoop::k16Bit) return false;
     // It stores sums before their activation, where FP16 could overflow.
     if (dtype == DType::kFloat16 && (layer.gated || layer.activation != Activation::kIdentity))
       return false;

@@ -44,8 +44,10 @@ class DecodeModel {
       const double loss = fit_.idle_loss * idle / waves + (size < 4 ? fit_.cluster_loss : 0);
       const double byte_us = (1 + loss) / dram_bytes_per_us_;
       const double early_us = early_steps * stage.step_bytes() * blocks * byte_us;
+      const double input_share = static_cast<double>(input_bytes(stage)) / stage.step_bytes();
       dram_us = std::max(dram_us, start_us - early_us) +
-                static_cast<double>(layer.weight_bytes()) * experts * byte_us;
+                static_cast<double>(layer.weight_bytes()) * experts *
+                    std::max(byte_us, (1 + input_share) / fit_.l2_gb_per_s / 1e3);
       const double block_us =
           start_us +
           std::max(steps * step_us(layer, stage) + (tasks - 1) * fit_.task_us,
@@ -60,9 +62,12 @@ class DecodeModel {
   }
 
  private:
+  [[nodiscard]] int input_bytes(const DecodeStageSchedule& stage) const {
+    return stage.step_columns() * tokens_ * kElementBytes;
+  }
+
   [[nodiscard]] double step_us(const LayerShape& layer, const DecodeStageSchedule& stage) const {
-    const double input_us =
-        fit_.input_kib_us * stage.step_columns() * tokens_ * kElementBytes / 1024;
+    const double input_us = fit_.input_kib_us * input_bytes(stage) / 1024;
     if (layer.main_loop == MainLoop::k16Bit) return input_us + fit_.step_us;
     const bool has_four_bits = layer.main_loop == MainLoop::k4Bit;
     if (!has_four_bits && (layer.main_loop == MainLoop::kMxfp8 || tokens_ > kMostWarpTokens))
@@ -115,19 +120,16 @@ struct DecodeKey {
 
 }  // namespace
 
-Plan choose_decode_plan(const ChainShape& shape, const Machine& machine,
-                        const Residency& clusters) {
+TimedPlan choose_decode_plan(const ChainShape& shape, const Machine& machine,
+                             const Residency& clusters) {
   static PlanMemo<DecodeKey> memo;
-  return memo
-      .find_or({shape, clusters}, machine,
-               [&] {
-                 std::optional<TimedPlan> best;
-                 search_decode(shape, machine, clusters, [&](const TimedPlan& trial) {
-                   if (!best || trial.time_us < best->time_us) best = trial;
-                 });
-                 return best.value();
-               })
-      .plan;
+  return memo.find_or({shape, clusters}, machine, [&] {
+    std::optional<TimedPlan> best;
+    search_decode(shape, machine, clusters, [&](const TimedPlan& trial) {
+      if (!best || trial.time_us < best->time_us) best = trial;
+    });
+    return best.value();
+  });
 }
 
 std::vector<Plan> ranked_decode_plans(const ChainShape& shape, const Machine& machine,

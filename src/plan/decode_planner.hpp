@@ -14,8 +14,9 @@ namespace tilepipe {
 /// spans, and those differ from one card to the next.
 using Residency = std::array<int, 3>;
 
-/// The shape must fit the kernel. The plan is remembered.
-Plan choose_decode_plan(const ChainShape& shape, const Machine& machine, const Residency& clusters);
+/// The shape must fit the kernel. The plan is remembered, and its time leaves out the launch.
+TimedPlan choose_decode_plan(const ChainShape& shape, const Machine& machine,
+                             const Residency& clusters);
 
 /// Up to `count` different plans worth measuring, choose_decode_plan()'s first.
 std::vector<Plan> ranked_decode_plans(const ChainShape& shape, const Machine& machine,

@@ -105,9 +105,14 @@ struct DecodeFit {
   double blend_us = 0;  ///< Within about so much of each other, two limits both count.
   int window_kib = 0;
   int waiting_window_kib = 0;
-  /// With more tokens in a layer, sorting them by expert is quicker in spite of its launches.
+  double l2_gb_per_s = 0;  ///< For the weights and every tile's input together.
+  /// With more tokens in a layer, sorting them by 16-bit expert is quicker in spite of its
+  /// launches.
   int expert_layer_tokens = 0;
-  int fp8_expert_layer_tokens = 0;
+  /// For quantised experts: the share that they take longer than predicted, beside the Hopper
+  /// kernel, and what the launches around that kernel cost a layer.
+  double expert_excess = 0;
+  double sorted_layer_us = 0;
 
   friend bool operator==(const DecodeFit&, const DecodeFit&) = default;
 };

@@ -1,5 +1,6 @@
 // Lowers dense blocks: alone, or as one device's part of a parallel call.
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "core/view.hpp"
@@ -9,6 +10,8 @@
 
 namespace tilepipe {
 namespace {
+
+constexpr double kForever = std::numeric_limits<double>::infinity();
 
 /// Only our kernels have schedulers and a fixed order of sums, so either asks for them too.
 bool asks_for_own_kernel(const Options& options) {
@@ -26,18 +29,25 @@ bool Lowering::takes(const Tuned& winner) const {
   return !plan->is_decode && options.kernel != Kernel::kCublasLt;
 }
 
-Tuned Lowering::quicker_route(DType dtype, const ChainShape& shape) const {
+bool Lowering::leaves_for_cublaslt(DType dtype, const ChainShape& shape, double own_us) const {
   const Options& options = execution_.options;
   // The model of cuBLASLt is for the whole GPU.
-  const bool may_leave = !execution_.device.is_cpu() && shape.main_loop() == MainLoop::k16Bit &&
-                         options.pipelined && !options.max_sms && !overrides_.needs_own_kernel() &&
-                         takes(gpu::CublasLtChoice{});
-  if (!may_leave) return plan_for(shape);
+  return !execution_.device.is_cpu() && options.pipelined && !options.max_sms &&
+         !overrides_.needs_own_kernel() && takes(gpu::CublasLtChoice{}) &&
+         prefers_cublaslt(plan_target(execution_).machine, dtype, shape, own_us) &&
+         gpu::has_cublaslt();
+}
+
+Tuned Lowering::quicker_route(DType dtype, const ChainShape& shape) const {
+  if (!leaves_for_cublaslt(dtype, shape, kForever)) return plan_for(shape);
   const PlanTarget target = plan_target(execution_);
-  const auto [time_us, plan] = choose_timed_plan(shape, target);
-  const bool leaves =
-      prefers_cublaslt(target.machine, dtype, shape, time_us) && gpu::has_cublaslt();
-  return leaves ? Tuned(gpu::CublasLtChoice{}) : Tuned(plan);
+  // Where the decode kernel has left a call, the Hopper kernel is no quicker.
+  const TimedPlan own =
+      decodes_chain(execution_, dtype, shape)
+          ? choose_decode_plan(shape, target.machine, decode_residency(execution_))
+          : choose_timed_plan(shape, target);
+  if (leaves_for_cublaslt(dtype, shape, own.time_us)) return gpu::CublasLtChoice{};
+  return own.plan.is_decode ? plan_for(shape) : own.plan;
 }
 
 void Lowering::add(const Chain& chain) {

@@ -25,9 +25,10 @@ std::optional<Plan> Lowering::decode_plan_for(DType dtype, const DecodeCandidate
     if (call.may_leave && execution_.options.kernel == Kernel::kAuto && takes(*winner))
       return std::nullopt;
   }
-  return noted(
-      choose_decode_plan(call.shape, plan_target(execution_).machine, decode_residency(execution_)),
-      /*is_tuned=*/false);
+  const auto [time_us, plan] =
+      choose_decode_plan(call.shape, plan_target(execution_).machine, decode_residency(execution_));
+  if (call.may_leave && leaves_for_cublaslt(dtype, call.shape, time_us)) return std::nullopt;
+  return noted(plan, /*is_tuned=*/false);
 }
 
 void Lowering::add_decode(DType dtype, const Plan& plan, const DecodeStages& staged) {

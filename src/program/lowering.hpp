@@ -102,7 +102,9 @@ class Lowering {
                                                 bool would_decode = false) const;
   /// Whether the options allow a winner on another route than the decode kernel.
   [[nodiscard]] bool takes(const Tuned& winner) const;
-  /// The planner's choice, or cuBLASLt where the options allow it and it is predicted to win.
+  /// Whether the options allow cuBLASLt, and it is predicted to take less than that.
+  [[nodiscard]] bool leaves_for_cublaslt(DType dtype, const ChainShape& shape, double own_us) const;
+  /// That, or the planner's choice.
   [[nodiscard]] Tuned quicker_route(DType dtype, const ChainShape& shape) const;
   void note_route(Route route);
 

@@ -15,7 +15,9 @@ NEW_TOKENS, TOP = 3, 20
 EXPERTS_MIN_TOKENS = 80
 SETTINGS = {
     "allow_cpu": True,
+    "dense_prefill_min_tokens": 0,
     "expert_layer_max_tokens": 0,
+    "expert_layer_fp8_max_tokens": 0,
     "experts_min_tokens": EXPERTS_MIN_TOKENS,
     "experts_fp8_min_tokens": EXPERTS_MIN_TOKENS,
 }

@@ -5,7 +5,7 @@ import pytest
 from checkpoints import LAYERS
 from engines import PROMPTS, SETTINGS, largest_difference, operations_of, start, tokens_of
 
-ENABLED = SETTINGS | {"expert_layer_max_tokens": 16}
+ENABLED = SETTINGS | {"expert_layer_max_tokens": 16, "expert_layer_fp8_max_tokens": 16}
 TAKEN = "`layer` up to 16 tokens"
 
 

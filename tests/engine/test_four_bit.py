@@ -14,7 +14,7 @@ from library_checkpoints import save_gpt_oss
 ENABLED = SETTINGS | {"four_bit": True}
 WIDE = ["lm_head", "re:.*gate$"]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-TAKEN = "tilepipe: 8 packed linears: taken; 2 dense blocks: `layer` up to 64 tokens"
+TAKEN = "tilepipe: 8 packed linears: taken; 2 dense blocks: `layer` up to 32 tokens"
 
 
 def compressed(format="pack-quantized", inputs=None, **weights):
@@ -131,8 +131,8 @@ def test_layer_runs_few_tokens_and_chain_the_rest(name, family, checkpoint, stoc
     with start(packed, settings=ENABLED) as engine:
         answers, (calls,) = engine.run()
     assert engine.lines == [TAKEN]
-    assert (calls["layer", 64], calls["chain", 64], calls["chain", 65]) == (2, 1, 8)
-    assert not tokens_of(calls, "linear").keys() & {64, 65}
+    assert (calls["layer", 32], calls["chain", 32], calls["chain", 33]) == (2, 1, 8)
+    assert not tokens_of(calls, "linear").keys() & {32, 33}
     assert largest_difference(answers, expected) < 0.04
 
 

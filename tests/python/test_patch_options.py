@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import tilepipe
+from tilepipe import _patch_gain
 from tiny_models import (
     HIDDEN,
     LAYERS,
@@ -254,3 +255,52 @@ def test_scales_that_would_span_a_merged_projection():
     block = make_block("phi3", "Phi3MLP", intermediate_size=64)
     assert 'use quantize="fp8_row"' in tilepipe.patch(block, quantize="fp8_block").skipped[""]
     assert block.down_proj.weight.dtype == torch.bfloat16
+
+
+@pytest.fixture
+def small_block(tiled_device, monkeypatch):
+    """The rule is for GPUs, so on the CPU this pretends to be on one."""
+    if tiled_device == "cpu":
+        monkeypatch.setattr(_patch_gain, "is_on_gpu", lambda _x: True)
+    return make_block("llama", "LlamaMLP", device=tiled_device)
+
+
+def rows_for(block, tokens):
+    return torch.randn(tokens, block.up_proj.in_features).to(block.up_proj.weight)
+
+
+def test_a_call_that_cannot_gain_runs_the_blocks_own_code(small_block, monkeypatch):
+    twin, x = copy.deepcopy(small_block), rows_for(small_block, 100)
+    flops = 2 * sum(each.numel() for each in twin.parameters())
+    monkeypatch.setattr(_patch_gain, "_LEAST_EAGER_FLOPS", 100 * flops)
+    report = tilepipe.patch(small_block)
+    for tokens in (65, 99):
+        assert torch.equal(small_block(x[:tokens]), twin(x[:tokens]))
+    small_block(x[:64]), small_block(x)
+    assert (report.calls, report.fallbacks) == ({"": 2}, {"": {_patch_gain.TOO_SMALL: 2}})
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"strict": True}, {"options": tilepipe.Options()}, {"quantize": "fp8_row"}]
+)
+def test_settings_that_ask_for_tilepipe_get_it_at_any_size(small_block, keywords):
+    x = rows_for(small_block, 65)
+    report = tilepipe.patch(small_block, **keywords)
+    small_block(x)
+    assert (report.calls, report.fallbacks) == ({"": 1}, {})
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_only_a_graph_for_one_token_count_steps_aside(small_block, dynamic):
+    codes = []
+    tilepipe.patch(small_block)
+    torch.compiler.reset()
+
+    def backend(graph, _inputs):
+        codes.append(graph.code)
+        return graph.forward
+
+    compiled = torch.compile(small_block, backend=backend, dynamic=dynamic, fullgraph=True)
+    with torch.no_grad():
+        compiled(rows_for(small_block, 70))
+    assert ["tilepipe" in code for code in codes] == [dynamic]

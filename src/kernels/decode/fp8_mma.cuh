@@ -101,9 +101,10 @@ TILEPIPE_DEVICE void multiply_by_warp(const Block& block, RingReader<Block>& rin
     const auto is_bad = [&](int row) {
       return checks[row] & !(fabsf(factors[row] * product[0][2 * row]) <= FLT_MAX);
     };
+    // With [[unlikely]] here, nvcc 13.0 would discard the wait below along with the branch.
     if constexpr (!Block::kHasExperts) {
       add_for(~0U);
-    } else if (__any_sync(~0U, is_bad(0) | is_bad(1))) [[unlikely]] {
+    } else if (__builtin_expect(__any_sync(~0U, is_bad(0) | is_bad(1)), 0)) {
       add_for(choosers_of(block, work, step) >> lane % 4 * 2);
     } else {
       add_for(~0U);
