@@ -12,7 +12,7 @@ namespace tilepipe {
 
 /// The times are microseconds per call, from one interleaved run of the finalists.
 struct TuneReport {
-  std::string backend;  ///< The winner's: "decode", "hopper", "portable" or "cublaslt".
+  std::string backend;  ///< The winner's: "decode", "gemv", "hopper", "portable" or "cublaslt".
   std::string choice;   ///< The winner's plan or cuBLASLt candidates, in words.
   double tuned_us = 0;  ///< The winner's time, which is never above `untuned_us`.
   double untuned_us = 0;

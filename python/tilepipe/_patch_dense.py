@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from tilepipe._patch_gain import TOO_SMALL, is_too_small
 from tilepipe._patch_mlp import MlpForm, prove_mlp
@@ -71,12 +72,14 @@ def prove_dense(module: nn.Module) -> Proof:
 
 def _run(module: Any, inputs: tuple[Any, ...]) -> Any:
     """Returns None if the block's own code has to run."""
-    if (site := getattr(module, "_tilepipe_site", None)) is None:
+    if (number := getattr(module, "_tilepipe_form", None)) is None:
         return None  # A wrapper or a subclass that came later may outlive the patch.
-    form = _FORMS[module._tilepipe_form]
-    if type(form) is MlpForm and site.may_step_aside and is_too_small(inputs[0], form.flops):
-        site.count_fallback(TOO_SMALL)
+    form = _FORMS[number]
+    if type(form) is MlpForm and is_too_small(inputs[0], form.flops):
+        if not is_dynamo_compiling():  # Compiled code would check the site before each run.
+            module._tilepipe_site.count_fallback(TOO_SMALL)
         return None
+    site = module._tilepipe_site
     try:
         if not site.recomputes and type(form) is MlpForm and form.is_trained(module, inputs):
             site.count_fallback("it needs a gradient, and recompute is False")
@@ -157,6 +160,8 @@ def _number_of(form: Form) -> int:
 
 def patch_dense(module: nn.Module, proof: Proof, site: Site) -> None:
     form, name, excerpt = proof
+    if type(form) is MlpForm and (site.options or site.is_strict or site.is_quantized):
+        form = form._replace(flops=0)
     kind: Any = type(module)
     change_class(module, _patched_class(kind, getattr(kind, name), form.input_names, name, excerpt))
     vars(module).update(_tilepipe_form=_number_of(form), _tilepipe_site=site)

@@ -60,6 +60,7 @@ class MlpForm(NamedTuple):
     block: _Block
     around: Term
     flops: int
+    """For each token, or zero if small calls are not to run the block's own code."""
 
     def places(self, layers: list[Any]) -> list[Place]:
         parts = (self.block.up, self.block.gate, self.block.down)

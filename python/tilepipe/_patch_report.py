@@ -71,7 +71,6 @@ class Site:
     ) -> None:
         self.name, self.options = name, options
         self.is_strict, self.is_quantized, self.recomputes = is_strict, is_quantized, recomputes
-        self.may_step_aside = options is None and not is_strict and not is_quantized
         self.report = report or PatchReport([], {}, {name: 0})
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@
 #include "backend/cuda/nccl.hpp"
 #include "core/activation_gradient.hpp"
 #include "plan/exchange.hpp"
+#include "plan/gemv.hpp"
 #include "plan/launch_request.hpp"
 #include "tilepipe/quantize.hpp"
 
@@ -53,6 +54,11 @@ struct DecodeKernelLaunch {
   std::unique_ptr<DecodeLaunch> request;
 };
 
+/// One launch of the GEMV kernel.
+struct GemvLaunch {
+  std::unique_ptr<ExpertGemv> request;
+};
+
 /// A staged chain on cuBLASLt.
 struct LibraryChain {
   std::unique_ptr<Chain> chain;
@@ -81,11 +87,11 @@ struct Sleep {
 };
 
 /// The first does nothing, and only holds a place in an order.
-using Action =
-    std::variant<std::monostate, KernelLaunch, DecodeKernelLaunch, LibraryChain, Copy, RowPass,
-                 StreamPass, GatePass, ScaledRows, LogitProduct, ExpertChoice, GatedSum, ExpertSort,
-                 QuantizeArguments, DequantizeArguments, ActivationGradient, Entry, RankBarrier,
-                 SumAfterBarrier, Exit, DriverCopy, AllReduce, Fill, Sleep>;
+using Action = std::variant<std::monostate, KernelLaunch, DecodeKernelLaunch, GemvLaunch,
+                            LibraryChain, Copy, RowPass, StreamPass, GatePass, ScaledRows,
+                            LogitProduct, ExpertChoice, GatedSum, ExpertSort, WeightedSum,
+                            QuantizeArguments, DequantizeArguments, ActivationGradient, Entry,
+                            RankBarrier, SumAfterBarrier, Exit, DriverCopy, AllReduce, Fill, Sleep>;
 
 inline constexpr int kCallersQueue = -1;
 

@@ -75,6 +75,12 @@ bool offers_decode(const Execution& execution) {
          (asked == Kernel::kAuto || asked == Kernel::kDecode);
 }
 
+bool offers_gemv(const Execution& execution) {
+  const Options& options = execution.options;
+  return offers_decode(execution) && options.kernel == Kernel::kAuto &&
+         options.scheduler == Scheduler::kAuto && !options.max_sms;
+}
+
 bool decodes_chain(const Execution& execution, DType dtype, const ChainShape& shape) {
   if (!offers_decode(execution) || !fits_decode(shape)) return false;
   if (execution.options.kernel == Kernel::kDecode) return true;
@@ -102,20 +108,11 @@ bool decodes_experts(const Execution& execution, const Experts& experts, const E
   if (!offers_decode(execution) || !can_decode(experts, shape)) return false;
   const std::int64_t tokens = shape.chain.tokens;
   if (execution.options.kernel == Kernel::kDecode || tokens == 1) return true;
-  const PlanTarget target = plan_target(execution);
-  const DecodeFit& fit = target.machine.decode;
   const MainLoop loop = shape.chain.main_loop();
-  const bool is_mixed = loop != shape.chain.layers()[1].main_loop;
-  // These loops would let an Inf in one expert's weights reach the other experts' tokens.
-  const bool spreads = is_mixed || loop == MainLoop::k16Bit || loop == MainLoop::kMxfp8 ||
-                       (loop == MainLoop::kFp8 && tokens > kMostWarpTokens);
-  if (spreads && !is_in_layer) return false;
-  if (is_mixed || loop == MainLoop::k16Bit) return tokens <= fit.expert_layer_tokens;
-  const ExpertShape sorted{with_main_loop(shape.chain, loop), shape.experts, shape.top_k};
-  const TimedPlan own =
-      choose_decode_plan(decode_shape_of(shape), target.machine, decode_residency(execution));
-  return (1 + fit.expert_excess) * own.time_us <
-         choose_timed_plan(sorted, target).time_us + (is_in_layer ? fit.sorted_layer_us : 0);
+  if (loop == MainLoop::k16Bit || loop != shape.chain.layers()[1].main_loop)
+    return is_in_layer && tokens <= plan_target(execution).machine.decode.expert_layer_tokens;
+  // In MXFP8's loop, as in the 16-bit one, an Inf in one expert would reach the others' tokens.
+  return tokens == 2 && (is_in_layer || loop != MainLoop::kMxfp8);
 }
 
 Residency decode_residency(const Execution& execution) {

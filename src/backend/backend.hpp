@@ -41,6 +41,8 @@ PlanTarget plan_target(const Execution& execution);
 
 /// Whether the call's options and device let the decode kernel take a shape that fits it.
 bool offers_decode(const Execution& execution);
+/// The same for the GEMV kernel, which has no scheduler and no limit on SMs.
+bool offers_gemv(const Execution& execution);
 /// Whether it is the choice for this chain, unless a tuning found better.
 bool decodes_chain(const Execution& execution, DType dtype, const ChainShape& shape);
 /// The same for experts. It puts their weights in the sum on the hidden values, which only BF16 has

@@ -14,7 +14,7 @@ endforeach()
 foreach(kind bf16 fp16 experts)
   list(APPEND decode_files decode/${kind}.cu decode/${kind}_four_bit.cu)
 endforeach()
-tilepipe_add_part(hopper_kernels ${shard_files} ${decode_files})
+tilepipe_add_part(hopper_kernels ${shard_files} ${decode_files} gemv/kernel.cu)
 target_compile_options(tilepipe_hopper_kernels PRIVATE --generate-code=arch=compute_90a,code=sm_90a)
 
 # One PTX serves several GPUs, so that only ptxas runs for each. A GPU that matches none of them

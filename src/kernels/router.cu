@@ -109,6 +109,45 @@ __global__ __launch_bounds__(kRouterThreads) void gated_sum_kernel(
   }
 }
 
+/// A thread for each 16 bytes of `out`. It adds in the order of Combiner, and gives the same bits.
+__global__ __launch_bounds__(kRouterThreads) void weighted_sum_kernel(
+    const __grid_constant__ WeightedSum sum, unsigned row_pieces) {
+  constexpr int kChoices = 8;
+  const AnyElement element(sum.dtype);
+  const int top_k = static_cast<int>(sum.choices.ids.columns);
+  const std::uint64_t number = std::uint64_t{blockIdx.x} * kRouterThreads + threadIdx.x;
+  const auto token = static_cast<int>(number / row_pieces);
+  const auto piece_in = [&](const ConstMatrix& matrix, int row) {
+    return static_cast<const uint4*>(matrix.data) + row * (matrix.row_stride / kPieceValues) +
+           number % row_pieces;
+  };
+  ptx::wait_and_admit_next_kernel();
+  if (token >= sum.out.rows) return;
+  float values[kPieceValues] = {};
+#pragma unroll 1
+  for (int first = 0; first < top_k; first += kChoices) {
+    int rows[kChoices];
+    float weights[kChoices];
+    uint4 pieces[kChoices];
+#pragma unroll
+    for (int i = 0; i < kChoices; ++i) {
+      const int choice = min(first + i, top_k - 1);
+      rows[i] = sum.places[token * top_k + choice].row;
+      weights[i] = sum.choices.weight(token, choice,
+                                      [&](std::uint16_t bits) { return element.widen(bits); });
+    }
+#pragma unroll
+    for (int i = 0; i < kChoices; ++i) {
+      const bool counts = rows[i] >= 0 && first + i < top_k;
+      if (!counts) weights[i] = 0;
+      pieces[i] = ptx::load_or_zero(piece_in(sum.results, rows[i]), counts);
+    }
+#pragma unroll
+    for (int i = 0; i < kChoices; ++i) add_piece(element, values, pieces[i], weights[i]);
+  }
+  __stcg(const_cast<uint4*>(piece_in(sum.out, token)), pack_piece(element, values));
+}
+
 }  // namespace
 
 cudaError_t launch_router_step(const LogitProduct& product, const SmallLaunch& launch) {
@@ -125,6 +164,12 @@ cudaError_t launch_router_step(const ExpertChoice& choice, const SmallLaunch& la
 
 cudaError_t launch_router_step(const GatedSum& sum, const SmallLaunch& launch) {
   return launch(gated_sum_kernel, sum.out.rows, kRouterThreads, sum);
+}
+
+cudaError_t launch_router_step(const WeightedSum& sum, const SmallLaunch& launch) {
+  const std::int64_t pieces = ceil_div(sum.out.columns, kPieceValues);
+  return launch(weighted_sum_kernel, ceil_div(sum.out.rows * pieces, kRouterThreads),
+                kRouterThreads, sum, static_cast<unsigned>(pieces));
 }
 
 }  // namespace tilepipe::kernels

@@ -3,11 +3,13 @@
 
 #include "core/router.hpp"
 #include "kernels/small_launch.hpp"
+#include "plan/ragged_schedule.hpp"
 
 namespace tilepipe::kernels {
 
 cudaError_t launch_router_step(const LogitProduct& product, const SmallLaunch& launch);
 cudaError_t launch_router_step(const ExpertChoice& choice, const SmallLaunch& launch);
 cudaError_t launch_router_step(const GatedSum& sum, const SmallLaunch& launch);
+cudaError_t launch_router_step(const WeightedSum& sum, const SmallLaunch& launch);
 
 }  // namespace tilepipe::kernels

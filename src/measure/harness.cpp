@@ -11,7 +11,7 @@ namespace tilepipe {
 namespace {
 
 bool may_round(const Route& route) {
-  return !route.plan || !route.plan->is_decode;
+  return route.plan ? !route.plan->is_decode : route.backend != kGemvName;
 }
 
 }  // namespace

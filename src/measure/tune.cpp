@@ -132,7 +132,17 @@ TuneReport tune(const BlockSpec& spec, const Execution& execution, double budget
   throw_if_missed();
   const Stopwatch watch;
   Harness harness(random_operation(execution.device, spec));
-  if (spec.experts > 0 && harness.operation().route(execution).dequantizes) refuse_mixed();
+  const Route route = harness.operation().route(execution);
+  if (spec.experts > 0 && route.dequantizes) refuse_mixed();
+  if (route.backend == kGemvName) {  // It has no plans.
+    const double time_us = measure({harness.record(execution.options)}).front().latency_us;
+    return {.backend = std::string(kGemvName),
+            .choice = "",
+            .tuned_us = time_us,
+            .untuned_us = time_us,
+            .candidates = 1,
+            .elapsed_s = watch.elapsed_s()};
+  }
 
   const auto prepare = [&](const Tuned& choice) {
     const Candidate candidate = harness.record_choice(execution.options, choice);

@@ -1,4 +1,4 @@
-tilepipe_add_part(plan bound_chain.cpp decode_planner.cpp decode_schedule.cpp machine.cpp
+tilepipe_add_part(plan bound_chain.cpp decode_planner.cpp decode_schedule.cpp gemv.cpp machine.cpp
                   missed_deadline.cpp plan.cpp
                   plan_json.cpp plan_space.cpp planner.cpp cost_model.cpp hopper_spec.cpp schedule.cpp
                   parallel_builder.cpp parallel_plan.cpp parallel_planner.cpp

@@ -35,8 +35,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DecodeFit, step_us, warp_step_us, warpgroup_s
                                    shared_port_us, input_kib_us, task_us, token_us, flag_us,
                                    block_us, sm_dram_gb_per_s, prefetch_share, wave_overlap,
                                    idle_loss, cluster_loss, blend_us, window_kib,
-                                   waiting_window_kib, l2_gb_per_s, expert_layer_tokens,
-                                   expert_excess, sorted_layer_us)
+                                   waiting_window_kib, l2_gb_per_s, expert_layer_tokens)
 
 namespace {
 

@@ -109,10 +109,6 @@ struct DecodeFit {
   /// With more tokens in a layer, sorting them by 16-bit expert is quicker in spite of its
   /// launches.
   int expert_layer_tokens = 0;
-  /// For quantised experts: the share that they take longer than predicted, beside the Hopper
-  /// kernel, and what the launches around that kernel cost a layer.
-  double expert_excess = 0;
-  double sorted_layer_us = 0;
 
   friend bool operator==(const DecodeFit&, const DecodeFit&) = default;
 };

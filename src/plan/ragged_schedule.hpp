@@ -149,6 +149,15 @@ TILEPIPE_HOST_DEVICE Task task(const Schedule& schedule, const ExpertSchedule& e
   return work;
 }
 
+/// The experts' last stage, which may also be a launch of its own.
+struct WeightedSum {
+  DType dtype;
+  ConstMatrix results;  ///< The second layer's sorted rows.
+  SlotPlace* places;
+  Choices choices;
+  Matrix out;
+};
+
 /// What one item of a combining task sums.
 struct CombineItem {
   int token;

@@ -8,6 +8,8 @@
 namespace tilepipe {
 namespace {
 
+constexpr std::int64_t kSpilledBytes = 64 << 20;
+
 /// Room for both layers' sorted rows.
 BoundChain bind_sorted_rows(const Chain& chain, const ExpertShape& shape, Arena& arena) {
   BoundChain bound{chain, shape.chain, {}, nullptr};
@@ -66,16 +68,39 @@ void Lowering::add(const Experts& experts) {
   const ExpertShape stored{decode_shape_of(experts.chain), experts.count, experts.top_k()};
   if (overrides_.plan && overrides_.plan->is_decode && !can_decode(experts, stored))
     refuse(operation_, "the decode kernel cannot take these experts");
-  const DecodeCandidate few{decode_shape_of(stored), decodes_experts(execution_, experts, stored),
+  const bool on_gemv =
+      offers_gemv(execution_) && !overrides_.needs_own_kernel() && suits_gemv(experts, stored);
+  const DecodeCandidate few{decode_shape_of(stored),
+                            !on_gemv && decodes_experts(execution_, experts, stored),
                             shape_of(experts)};
   const std::optional<Plan> plan = decode_plan_for(experts.chain.dtype, few);
-  const auto add_either = [&](const Experts& each) {
-    plan ? add_decode(each.chain.dtype, *plan, decode_stages(each, *plan, arena_))
-         : add_sorted(each);
+  const auto add_any = [&](const Experts& each) {
+    if (plan) return add_decode(each.chain.dtype, *plan, decode_stages(each, *plan, arena_));
+    on_gemv ? add_gemv(each, stored) : add_sorted(each);
   };
-  const bool widens_x =
-      experts.has_fp8_x() && (plan || !takes_fp8_x(experts, takes_quantized(execution_)));
-  widens_x || experts.weights_on_input ? add_either(add_scaling(experts)) : add_either(experts);
+  const bool widens_x = experts.has_fp8_x() &&
+                        (plan || on_gemv || !takes_fp8_x(experts, takes_quantized(execution_)));
+  widens_x || experts.weights_on_input ? add_any(add_scaling(experts)) : add_any(experts);
+}
+
+void Lowering::add_gemv(const Experts& experts, const ExpertShape& shape) {
+  note_route({.backend = kGemvName, .shape = shape});
+  Matrix out = experts.chain.out;
+  const std::optional<Copy> after = stage_output(out, arena_);
+  std::vector<Copy> before;
+  ConstMatrix rows = stage_rows(experts.chain.x, before, arena_);
+  add_each(before);
+  const Routing routing = take_routing(shape, arena_);
+  add(ExpertSort{experts.choices, gemv_schedule(shape, routing)});
+  for (int layer = 0; layer < 2; ++layer) {
+    const Matrix results =
+        arena_.take_matrix(most_sorted_rows(shape), shape.chain.layers()[layer].outputs);
+    add(GemvLaunch{std::make_unique<ExpertGemv>(ExpertGemv{
+        experts, layer, routing, std::exchange(rows, results), results, most_gemv_tiles(shape),
+        gemv_splits(shape, layer, plan_target(execution_).sms)})});
+  }
+  add(WeightedSum{experts.chain.dtype, rows, routing.places, experts.choices, out});
+  if (after) add(*after);
 }
 
 Experts Lowering::add_scaling(Experts experts) {
@@ -117,9 +142,14 @@ void Lowering::add_sorted(const Experts& experts) {
   note_route(
       {.backend = backend_.name, .plan = plan, .tuned = winner.has_value(), .shape = planned});
 
-  for (int first = 0, stages = 0; first < kExpertStages; first += stages) {
+  // Results beyond L2 come back from DRAM, which a kernel of many warps keeps busier.
+  const bool sums_apart =
+      shape.slots() * bound.chain.out.columns * kElementBytes >= kSpilledBytes &&
+      !execution_.options.max_sms && !overrides_.probe;
+  const int launched = sums_apart ? kExpertStages - 1 : kExpertStages;
+  for (int first = 0, stages = 0; first < launched; first += stages) {
     const bool ends_at_gate = staged.interleaved && first == 0;
-    stages = execution_.options.pipelined && !ends_at_gate ? kExpertStages - first : 1;
+    stages = execution_.options.pipelined && !ends_at_gate ? launched - first : 1;
     auto [schedule, by_expert] = make_schedule(shape, plan, first, stages);
     by_expert.routing = routing;
     if (first == 0) add(ExpertSort{experts.choices, by_expert});
@@ -131,6 +161,8 @@ void Lowering::add_sorted(const Experts& experts) {
     bound.outputs[0] = pass.operands.out;
     add(pass);
   }
+  if (sums_apart)
+    add(WeightedSum{dtype, bound.outputs[1], routing.places, experts.choices, bound.chain.out});
   if (staged.after) add(*staged.after);
 }
 

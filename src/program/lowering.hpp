@@ -29,7 +29,7 @@ struct Overrides {
 
 /// How a call runs. For one of several launches, this describes the first.
 struct Route {
-  std::string_view backend;  ///< "cpu", "decode", "hopper", "portable" or "cublaslt".
+  std::string_view backend;  ///< "cpu", "decode", "gemv", "hopper", "portable" or "cublaslt".
   std::optional<Plan> plan = std::nullopt;
   bool tuned = false;
   bool dequantizes = false;
@@ -83,6 +83,7 @@ class Lowering {
   void add_decode(DType dtype, const Plan& plan, const DecodeStages& staged);
   /// Returns the experts as they take the scaled x.
   Experts add_scaling(Experts experts);
+  void add_gemv(const Experts& experts, const ExpertShape& shape);
   void add_sorted(const Experts& experts);
   /// Returns the result of a layer's block that has experts.
   Matrix add_routed(const LayerCall& call, const ConstMatrix& normed);

@@ -41,22 +41,28 @@ std::size_t workspace_size(const Work& work, const Execution& execution) {
   const PreparedCall prepared(work, execution);
   const std::size_t own = prepared.workspace_bytes();
   if (!offers_decode(execution)) return own;
-  const auto on_both_kernels = [&](const auto& call, std::int64_t tokens) {
-    const auto few = with_tokens(call, std::min<std::int64_t>(tokens, kMaxDecodeTokens));
-    const auto bytes_on = [&](const auto& each, Kernel kernel) {
+  const auto on_any_kernel = [&](const auto& call, std::int64_t tokens, std::int64_t on_gemv = 0) {
+    const auto bytes_on = [&](Kernel kernel, std::int64_t most) {
       Execution forced = execution;
       forced.options.kernel = kernel;
-      return PreparedCall(each, forced).workspace_bytes();
+      const auto fewer = with_tokens(call, std::min(tokens, most));
+      return PreparedCall(fewer, forced).workspace_bytes();
     };
-    return std::max({own, bytes_on(few, Kernel::kDecode), bytes_on(few, Kernel::kAuto),
-                     bytes_on(call, Kernel::kHopper)});
+    return std::max({own, bytes_on(Kernel::kDecode, kMaxDecodeTokens),
+                     bytes_on(Kernel::kAuto, kMaxDecodeTokens), bytes_on(Kernel::kHopper, tokens),
+                     on_gemv > 0 ? bytes_on(Kernel::kAuto, on_gemv) : 0});
   };
   return std::visit(
-      Overloaded{
-          [&](const Chain& chain) { return on_both_kernels(chain, chain.x.rows); },
-          [&](const LayerCall& call) { return on_both_kernels(call, call.x.rows); },
-          [&](const Experts& experts) { return on_both_kernels(experts, experts.chain.x.rows); },
-          [&](std::span<const Chain>) { return own; }},
+      Overloaded{[&](const Chain& chain) { return on_any_kernel(chain, chain.x.rows); },
+                 [&](const LayerCall& call) {
+                   return on_any_kernel(call, call.x.rows,
+                                        call.routed ? most_gemv_tokens(expert_shape(call)) : 0);
+                 },
+                 [&](const Experts& experts) {
+                   return on_any_kernel(experts, experts.chain.x.rows,
+                                        most_gemv_tokens(shape_of(experts)));
+                 },
+                 [&](std::span<const Chain>) { return own; }},
       work);
 }
 

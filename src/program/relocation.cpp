@@ -74,6 +74,10 @@ class Relocator {
     if (const auto& experts = launch.request->experts)
       (*this)(experts->operands, experts->choice, experts->shared_gate);
   }
+  void move(GemvLaunch& launch) const {
+    ExpertGemv& request = *launch.request;
+    (*this)(request.routing, request.input, request.out);
+  }
   void move(StreamPass& each) const { move(each.operands); }
   void move(LibraryChain& each) const { (*this)(*each.chain, each.workspace); }
   void move(Copy& each) const { (*this)(each.source, each.target); }
@@ -83,6 +87,7 @@ class Relocator {
   }
   void move(ScaledRows& each) const { (*this)(each.x, each.choices, each.out, each.ones); }
   void move(ExpertSort& each) const { (*this)(each.choices, each.schedule.routing); }
+  void move(WeightedSum& each) const { (*this)(each.results, each.places, each.choices, each.out); }
   void move(DequantizeArguments& each) const { move(each.out); }
 
   std::uintptr_t from_;
@@ -101,9 +106,10 @@ void relocate(Program& program, const void* from, void* to, std::size_t bytes) {
   for (ProgramStep& step : program) {
     std::visit(
         [&]<typename Each>(Each& each) {
-          if constexpr (kIsOneOf<Each, KernelLaunch, DecodeKernelLaunch, LibraryChain, Copy,
-                                 RowPass, StreamPass, GatePass, ScaledRows, LogitProduct,
-                                 ExpertChoice, GatedSum, ExpertSort, DequantizeArguments>) {
+          if constexpr (kIsOneOf<Each, KernelLaunch, DecodeKernelLaunch, GemvLaunch, LibraryChain,
+                                 Copy, RowPass, StreamPass, GatePass, ScaledRows, LogitProduct,
+                                 ExpertChoice, GatedSum, ExpertSort, WeightedSum,
+                                 DequantizeArguments>) {
             relocator(each);
           }
         },

@@ -240,8 +240,11 @@ def plan_taken(block, plan=None, options=None, **_overrides):
 
 
 def reference_of(block, **keywords):
-    """That of the kernel which takes the call: the decode kernel rounds no activations."""
-    return Reference(block, rounds=not (plan_taken(block, **keywords) or {}).get("decode"))
+    """That of the kernel which takes the call: those for few tokens round no activations."""
+    if plan := plan_taken(block, **keywords):
+        return Reference(block, rounds=not plan.get("decode"))
+    route = _testing.route(**block, options=keywords.get("options"))
+    return Reference(block, rounds=route.backend != "gemv")
 
 
 def assert_fp8_right(block, *, rounds=True, **keywords):

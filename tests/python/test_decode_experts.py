@@ -35,6 +35,12 @@ def test_it_takes_one_bf16_token(device):
     assert not takes_it(random_moe(device, 1, 8, 8, experts=513), options=DECODE)
 
 
+@pytest.mark.parametrize("recipe", ["fp8_block", "int4"])
+def test_it_takes_two_tokens_of_quantised_experts(device, recipe):
+    assert takes_it(fp8_moe(device, recipe, 2))
+    assert not takes_it(fp8_moe(device, recipe, 3))
+
+
 @pytest.mark.parametrize("cluster_size", [1, 2, 4])
 @pytest.mark.parametrize("widths", [(8, 128), (48, 72), (128, 24)], ids=str)
 @pytest.mark.parametrize("tokens", [1, 13, 40])

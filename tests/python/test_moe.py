@@ -247,6 +247,17 @@ def test_many_slots_and_many_experts(tiled_device, tokens, experts, top_k):
     assert_moe_right(block)
 
 
+@pytest.mark.parametrize("weight_type", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_sum_is_a_launch_of_its_own_with_the_same_bits(tiled_device, weight_type):
+    block = random_moe(tiled_device, 1030, 16, 16, experts=12, top_k=11, outputs=3001)
+    block["expert_ids"][::3, 1], block["expert_weights"][::3, 1] = -1, torch.nan
+    block["expert_weights"] = block["expert_weights"].to(weight_type)
+    rows = slice(1000, None)
+    options = tilepipe.Options(batch_invariant=True)
+    expected = assert_moe_right(only_rows(block, rows), options=options)
+    assert_same_bits(moe_guarded(block, options=options)[rows], expected)
+
+
 @pytest.mark.parametrize("tokens", [1, 16, 128, 3000])
 @pytest.mark.parametrize("shape", [(2048, 768, 128, 8), (1024, 3584, 8, 2)], ids=str)
 def test_blocks_of_a_real_size(hopper, shape, tokens):

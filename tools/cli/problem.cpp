@@ -57,7 +57,8 @@ void Problem::for_each_cell(const std::function<void(const Model&, std::int64_t)
 
 Options Problem::on_own_kernel() const {
   Options own = options;
-  if (device.is_cpu() || options.kernel == Kernel::kHopper) return own;
+  if ((device.is_cpu() && !has_quantized_weights()) || options.kernel == Kernel::kHopper)
+    return own;
   const Execution execution{.device = device, .options = options};
   own.kernel = offers_decode(execution) ? Kernel::kDecode : backend_of(execution).kernel;
   return own;

@@ -76,6 +76,11 @@ void run(const Action& action) {
           },
           [](const GatedSum& each) { add_gated(each); },
           [](const ExpertSort& each) { route(each.choices, each.schedule); },
+          [](const GemvLaunch& each) { launch_gemv(*each.request); },
+          [](const WeightedSum& each) {
+            for (int token = 0; token < each.out.rows; ++token)
+              combine(each, {token, 0, static_cast<int>(each.out.columns), {0, 0}}, true);
+          },
           [](const QuantizeArguments& each) { quantize(each); },
           [](const DequantizeArguments& each) { dequantize(each); },
           [](const ActivationGradient& each) { step_back_on_cpu(each); },

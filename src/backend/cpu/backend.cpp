@@ -80,7 +80,9 @@ class Worker {
         awaiting.row_tile = experts.routing.places[item.token * experts.top_k + choice].row_tile;
         is_ready = await_own(awaiting, combined_flags(schedule_, item, awaiting.row_tile));
       }
-      combine(request_, item, is_ready);
+      combine({bound_.chain.dtype, bound_.outputs[1], experts.routing.places,
+               request_.experts->operands.choices, bound_.chain.out},
+              item, is_ready);
     }
     record_.stored_ns = record_.published_ns = now_ns();
   }

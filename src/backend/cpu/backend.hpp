@@ -10,5 +10,6 @@ void run(const Action& action);
 void copy(const Copy& copy);
 void launch(const LaunchRequest& request);
 void launch_decode(const DecodeLaunch& request);
+void launch_gemv(const ExpertGemv& request);
 
 }  // namespace tilepipe::cpu

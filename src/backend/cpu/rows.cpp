@@ -100,23 +100,19 @@ void scale(const ScaledRows& rows) {
   }
 }
 
-void combine(const LaunchRequest& request, const CombineItem& item, bool is_ready) {
-  const ExpertSchedule& schedule = request.experts->schedule;
-  const Choices& choices = request.experts->operands.choices;
-  const Chain& chain = request.bound.chain;
-
+void combine(const WeightedSum& sum, const CombineItem& item, bool is_ready) {
+  const auto widen = [&](std::uint16_t bits) { return to_float(sum.dtype, bits); };
+  const std::int64_t top_k = sum.choices.ids.columns;
   std::vector<float> accumulators(item.columns,
                                   is_ready ? 0 : std::numeric_limits<float>::quiet_NaN());
-  for (int choice = 0; choice < schedule.top_k && is_ready; ++choice) {
-    const int row = schedule.routing.places[item.token * schedule.top_k + choice].row;
+  for (int choice = 0; choice < top_k && is_ready; ++choice) {
+    const int row = sum.places[item.token * top_k + choice].row;
     if (row < 0) continue;
-    const float weight = choices.weight(
-        item.token, choice, [&](std::uint16_t bits) { return to_float(chain.dtype, bits); });
-    const std::uint16_t* result = element(request.bound.outputs[1], row, item.first_column);
-    for (int i = 0; i < item.columns; ++i)
-      accumulators[i] += weight * to_float(chain.dtype, result[i]);
+    const float weight = sum.choices.weight(item.token, choice, widen);
+    const std::uint16_t* result = element(sum.results, row, item.first_column);
+    for (int i = 0; i < item.columns; ++i) accumulators[i] += weight * widen(result[i]);
   }
-  store_token_row(accumulators, chain.dtype, chain.out, {}, item.token, item.first_column);
+  store_token_row(accumulators, sum.dtype, sum.out, {}, item.token, item.first_column);
 }
 
 }  // namespace tilepipe::cpu

@@ -32,6 +32,6 @@ void apply_gate(DType dtype, Activation activation, const Pointwise& operands);
 void scale(const ScaledRows& rows);
 
 /// Writes the item's weighted sum over its experts' results, or NaN if those never came.
-void combine(const LaunchRequest& request, const CombineItem& item, bool is_ready);
+void combine(const WeightedSum& sum, const CombineItem& item, bool is_ready);
 
 }  // namespace tilepipe::cpu

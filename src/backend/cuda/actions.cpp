@@ -54,6 +54,8 @@ void run(const Action& action, const Execution& execution) {
           [&](const LogitProduct& each) { route(each); },
           [&](const ExpertChoice& each) { route(each); },
           [&](const GatedSum& each) { route(each); },
+          [&](const GemvLaunch& each) { launch_gemv(*each.request, execution); },
+          [&](const WeightedSum& each) { route(each); },
           [&](const ExpertSort& each) {
             require(kernels::launch_route(each.choices, each.schedule, small_launch(execution)),
                     "sorting tokens by expert");

@@ -11,6 +11,7 @@ void launch_hopper(const LaunchRequest& request);
 /// It takes no links and no quantised weights.
 void launch_portable(const LaunchRequest& request);
 void launch_decode(const DecodeLaunch& request);
+void launch_gemv(const ExpertGemv& request, const Execution& execution);
 /// With the whole GPU. It need not be current.
 Residency decode_residency(int ordinal);
 

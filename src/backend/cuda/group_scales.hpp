@@ -5,18 +5,15 @@
 
 namespace tilepipe::gpu {
 
-/// For a weight of so many `inputs`. It is all zeros unless the weight is widened.
-inline kernels::GroupScales describe_groups(const std::optional<WeightScales>& weight,
-                                            std::int64_t inputs) {
+inline kernels::GroupScales describe_scales(const WeightScales& weight, std::int64_t inputs) {
   using kernels::Codes;
-  if (!traits(main_loop_of(weight)).widens_weights()) return {};
-  const ConstScales& scales = weight->scales;
+  const ConstScales& scales = weight.scales;
   const FormatTraits format = traits(scales.recipe);
   const auto describe = [&](const auto& array, std::int64_t bytes) -> kernels::GroupArray {
     if (array.data == nullptr) return {};
     return {
-        static_cast<const std::uint8_t*>(array.data) + weight->first_row * array.row_stride * bytes,
-        static_cast<std::uint32_t>(weight->row_step * array.row_stride * bytes),
+        static_cast<const std::uint8_t*>(array.data) + weight.first_row * array.row_stride * bytes,
+        static_cast<std::uint32_t>(weight.row_step * array.row_stride * bytes),
         static_cast<std::uint32_t>(array.column_stride * bytes), array.matrix_stride * bytes};
   };
   const Codes codes = format.code_type == CodeType::kInteger ? Codes::kInteger
@@ -30,6 +27,13 @@ inline kernels::GroupScales describe_groups(const std::optional<WeightScales>& w
           codes,
           format.scale_type,
           scales.scale_type};
+}
+
+/// Empty unless the weight's main loop widens it.
+inline kernels::GroupScales describe_groups(const std::optional<WeightScales>& weight,
+                                            std::int64_t inputs) {
+  return traits(main_loop_of(weight)).widens_weights() ? describe_scales(*weight, inputs)
+                                                       : kernels::GroupScales{};
 }
 
 }  // namespace tilepipe::gpu

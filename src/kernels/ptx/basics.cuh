@@ -123,6 +123,13 @@ TILEPIPE_DEVICE std::uint32_t permute(std::uint32_t low, std::uint32_t high,
   return low;
 }
 
+/// 16 bytes that are read only once. L2 also fetches those that follow.
+TILEPIPE_DEVICE void load_once(const void* source, std::uint32_t (&words)[4]) {
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(__cvta_generic_to_global(source)));
+}
+
 /// 16 bytes, past L1. A predicate rather than a branch lets many be in flight.
 TILEPIPE_DEVICE uint4 load_or_zero(const void* source, bool is_wanted) {
   uint4 piece{};
