@@ -138,7 +138,8 @@ class CompiledBlocks:
                 self._prefills.add(each.block)
             else:
                 note = f" (a longer span was left, as {each.reason})" if each.reason else ""
-                self._outcomes[each.block] = f"`{each.operation}` up to {tokens.end} tokens{note}"
+                most = f"{tokens.end} token{'s' * (tokens.end > 1)}"
+                self._outcomes[each.block] = f"`{each.operation}` up to {most}{note}"
         return piece
 
     def fates(self) -> Fates:

@@ -20,7 +20,8 @@ class Limits:
     dense_max_tokens: int = MOST_TOKENS
     dense_fp8_max_tokens: int = MOST_FP8_TOKENS
     dense_prefill_min_tokens: int = 2048
-    expert_layer_max_tokens: int = 8
+    # Larger steps may have padding rows, whose experts vLLM skips and `layer` would read.
+    expert_layer_max_tokens: int = 2
     expert_layer_fp8_max_tokens: int = 1
     experts_min_tokens: int = 1
     experts_fp8_min_tokens: int = 2048

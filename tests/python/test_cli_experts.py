@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tilepipe
-from backends import OWN_KERNEL, OWN_KERNELS, SCHEDULERS
+from backends import OWN_KERNEL, OWN_KERNELS, SCHEDULERS, require_decode_kernel
 from experts import assert_moe_right, random_moe, stacked
 from run_verb import HIDDEN, INTERMEDIATE, refusal, relative_error, run_layer
 from test_checkpoint_layouts import DECODER, edit_config, save_model
@@ -155,6 +155,18 @@ def test_bench_compares_the_schedulers(cli, tiled_device):
         flops = cell["tokens"] * 2 * 6 * 136 * 200
         assert cell["tflops"] == pytest.approx(flops / cell["latency_us"] / 1e6)
         assert tiled_device == "cpu" or 0 < cell["floor_us"] < cell["latency_us"]
+
+
+def test_bench_times_the_kernel_that_a_call_takes_and_trace_one_with_tasks(cli, device, tmp_path):
+    if device == "cuda":
+        require_decode_kernel()
+    block = ["--hidden", 1024, "--intermediate", 384, "--gated", "--experts", 2, "--top-k", 1]
+    flags = [*block, "--device", device, "--precision", "int4", "--tokens", 3]
+    (cell,) = report_of(cli, "bench", *flags, "--rounds", 1)["expert_cells"]
+    assert (cell["backend"], cell["plan"]) == ("gemv", None)
+    assert 0 < cell["relative_error"] < cell["error_limit"]
+    traced = report_of(cli, "trace", *flags, "--output", tmp_path / "trace.json")
+    assert traced["backend"] == ("cpu" if device == "cpu" else "hopper")
 
 
 def test_bench_of_grouped_gemms(cli, tiled_device):

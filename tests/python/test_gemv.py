@@ -93,8 +93,8 @@ def test_any_number_of_rows_for_an_expert(device, format):
 
 @pytest.mark.parametrize("format", ["fp8_block", "int4", "mxfp4"])
 @pytest.mark.parametrize("tokens", [1, 6, 64])
-def test_a_real_size(hopper, tokens, format):
-    assert_right(experts(hopper, format, tokens, 2880, 768, experts=16, top_k=4))
+def test_a_real_size(decode_gpu, tokens, format):
+    assert_right(experts(decode_gpu, format, tokens, 2880, 768, experts=16, top_k=4))
 
 
 def test_a_scale_too_large_to_take_the_gain(device):
@@ -135,8 +135,8 @@ def test_the_workspace_of_more_tokens_serves_it(device):
     assert_same_bits(tilepipe.moe(**block, workspace=workspace), assert_right(block))
 
 
-def test_a_graph_follows_new_routings(hopper):
-    block = experts(hopper, "mxfp4", 16, experts=24, top_k=4)
+def test_a_graph_follows_new_routings(decode_gpu):
+    block = experts(decode_gpu, "mxfp4", 16, experts=24, top_k=4)
     graph, result = capture(lambda: tilepipe.moe(**block))
     for _ in range(20):
         other = rerouted(block)
@@ -147,7 +147,7 @@ def test_a_graph_follows_new_routings(hopper):
     assert_right(block)
 
 
-def test_tuning_finds_nothing_to_choose(hopper):
-    report = tilepipe.tune_moe(**experts(hopper, "int4"), budget_s=0.2)
+def test_tuning_finds_nothing_to_choose(decode_gpu):
+    report = tilepipe.tune_moe(**experts(decode_gpu, "int4"), budget_s=0.2)
     assert (report.backend, report.cache_file) == ("gemv", None)
     assert report.tuned_us == report.untuned_us > 0

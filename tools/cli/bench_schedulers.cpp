@@ -124,23 +124,30 @@ Json bench_experts(Benchmark& benchmark) {
   Json cells = Json::array();
   problem.for_each_cell([&](const Model& model, std::int64_t tokens) {
     Harness harness(random_operation(problem.device, model.spec(tokens)));
-    const Json compared = compare_schedulers(benchmark, harness, describe_cell(model, tokens));
+    Json compared = compare_schedulers(benchmark, harness, describe_cell(model, tokens));
     const Measurement asked = harness.describe(problem.options);
+    Json result = compared["schedulers"][ours];
+    if (asked.route.backend == kGemvName) {
+      const NamedCandidates alone{{"gemv", harness.record(problem.options)}};
+      result = to_json(benchmark.compare(alone, describe_cell(model, tokens)).at("gemv"));
+      for (const char* key : {"backend", "plan", "tuned"}) compared[key] = result[key];
+      compared["tflops"] = harness.operation().flops / result["latency_us"].get<double>() / 1e6;
+    }
     const Json figures = {{"used_experts", harness.operation().used_experts},
-                          {"latency_us", compared["schedulers"][ours]["latency_us"]},
+                          {"latency_us", result["latency_us"]},
+                          {"relative_error", result["relative_error"]},
                           {"error_limit", asked.error_limit},
                           {"dequantizes", asked.dequantizes},
                           {"floor_us", or_null(harness.floor_us())}};
     cells.push_back(cell_json(model, tokens, merged(figures, compared)));
   });
-  print_records(cells,
-                cell_columns({{"experts used", "used_experts"},
-                              {"tilepipe us", "latency_us"},
-                              {"TFLOP/s", "tflops"},
-                              {"floor us", "floor_us"},
-                              {"error", "schedulers/" + ours + "/relative_error", kErrorFormat},
-                              {"route", describe_route},
-                              {"plan", "plan"}}));
+  print_records(cells, cell_columns({{"experts used", "used_experts"},
+                                     {"tilepipe us", "latency_us"},
+                                     {"TFLOP/s", "tflops"},
+                                     {"floor us", "floor_us"},
+                                     {"error", "relative_error", kErrorFormat},
+                                     {"route", describe_route},
+                                     {"plan", "plan"}}));
   fmt::print("\n");
   print_schedulers(problem, cells, cell_columns({}));
   return {{"expert_cells", cells}};

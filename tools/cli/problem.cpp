@@ -57,8 +57,13 @@ void Problem::for_each_cell(const std::function<void(const Model&, std::int64_t)
 
 Options Problem::on_own_kernel() const {
   Options own = options;
-  if ((device.is_cpu() && !has_quantized_weights()) || options.kernel == Kernel::kHopper)
+  if (!models.empty() && models.front().has_experts() && options.kernel != Kernel::kCublasLt) {
+    // Experts never take cuBLASLt. A named scheduler rules out the GEMV kernel, which has no tasks.
+    if (has_quantized_weights() && own.scheduler == Scheduler::kAuto)
+      own.scheduler = Scheduler::kDynamic;
     return own;
+  }
+  if (device.is_cpu() || options.kernel == Kernel::kHopper) return own;
   const Execution execution{.device = device, .options = options};
   own.kernel = offers_decode(execution) ? Kernel::kDecode : backend_of(execution).kernel;
   return own;

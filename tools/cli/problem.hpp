@@ -31,7 +31,7 @@ struct Problem {
 
   /// Calls `visit` for every model at every token count, and shows the progress.
   void for_each_cell(const std::function<void(const Model&, std::int64_t)>& visit) const;
-  /// The options, with a kernel named so that cuBLASLt does not run, even where tuning chose it.
+  /// The options, changed so that a kernel with tasks runs, even where tuning chose cuBLASLt.
   [[nodiscard]] Options on_own_kernel() const;
   /// The SMs that a call may use, of a member of the first set if there is one. On the CPU, only
   /// the threads that had a task count.

@@ -74,7 +74,7 @@ void tune_problem(const TuneFlags& flags) {
     for (const Json& reason : cell["rejected"])
       rejections += fmt::format("rejected for {}: {}\n", describe_cell(model, tokens),
                                 reason.get<std::string>());
-    if (!why_unsaved && cell["cache_file"].is_null())
+    if (!why_unsaved && !cell["cache_error"].is_null())
       why_unsaved = cell["cache_error"].get<std::string>();
   });
 
@@ -82,7 +82,8 @@ void tune_problem(const TuneFlags& flags) {
   fmt::print("{}", rejections);
   if (why_unsaved) {
     fmt::print(stderr, "tilepipe: warning: not saved: {}\n", *why_unsaved);
-  } else {
+  } else if (std::ranges::any_of(cells,
+                                 [](const Json& cell) { return !cell["cache_file"].is_null(); })) {
     fmt::print("\nSaved in {}\n", cache_directory().string());
   }
   flags.outputs.write_report(

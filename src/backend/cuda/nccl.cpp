@@ -58,6 +58,8 @@ void watch_over(Connection& connection, const std::future<void>& closed) {
   const RelaxedCapture relaxed;
   if (finds_overdue_call(*connection.watch, closed)) {
     publish(connection.watch->is_aborted, 1);
+    // A peer may still need this rank's last data to learn why the call failed.
+    std::this_thread::sleep_for(kAbortPatience);
     if (connection.mutex.try_lock_for(kAbortPatience)) connection.mutex.unlock();
     nccl_library().abort(connection.communicator);
   } else {
