@@ -38,7 +38,7 @@ class TuneReport:
 
     __module__ = "tilepipe"  # Pickles hold this name.
 
-    backend: Literal["decode", "hopper", "portable", "cublaslt"]
+    backend: Literal["decode", "gemv", "hopper", "portable", "cublaslt"]
     choice: str
     tuned_us: float
     untuned_us: float

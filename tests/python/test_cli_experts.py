@@ -161,7 +161,17 @@ def test_bench_times_the_kernel_that_a_call_takes_and_trace_one_with_tasks(cli, 
     if device == "cuda":
         require_decode_kernel()
     block = ["--hidden", 1024, "--intermediate", 384, "--gated", "--experts", 2, "--top-k", 1]
-    flags = [*block, "--device", device, "--precision", "int4", "--tokens", 3]
+    flags = [
+        *block,
+        "--activation",
+        "silu",
+        "--device",
+        device,
+        "--precision",
+        "int4",
+        "--tokens",
+        3,
+    ]
     (cell,) = report_of(cli, "bench", *flags, "--rounds", 1)["expert_cells"]
     assert (cell["backend"], cell["plan"]) == ("gemv", None)
     assert 0 < cell["relative_error"] < cell["error_limit"]
