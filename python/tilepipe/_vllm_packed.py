@@ -46,9 +46,10 @@ def note_taken(layer: nn.Module, *weights: tuple[Recipe, str, str, str | None]) 
 
 
 def packed_weights(layer: nn.Module, read: Read = lambda tensor: tensor) -> list[QuantizedTensor]:
-    def weight(recipe: Recipe, *names: str | None) -> QuantizedTensor:
-        data, scales, secondary = (read(getattr(layer, name)) if name else None for name in names)
-        if recipe == "nvfp4":
+    def weight(recipe: Recipe, codes: str, steps: str, other: str | None) -> QuantizedTensor:
+        data, scales = read(getattr(layer, codes)), read(getattr(layer, steps))
+        secondary = read(getattr(layer, other)) if other else None
+        if recipe == "nvfp4" and secondary is not None:
             secondary = secondary.view(*data.shape[:-2], 1, 1)
         return QuantizedTensor._unchecked(data, scales, recipe, secondary)
 
