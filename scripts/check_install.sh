@@ -94,6 +94,7 @@ run_main_job() {
   "$1/bin/python" "$root/examples/mlp.py"
   "$1/bin/python" "$root/examples/layer.py"
   "$1/bin/tilepipe" run --model smollm2-135m --tokens 16
+  "$1/bin/tilepipe-node" "$1/node.json" --devices cpu,cpu --small --tokens 1
   if $vllm; then
     "$1/bin/python" -m pytest -q -p no:logging -p no:cacheprovider --timeout=600 \
       "$root/tests/engine" -k request_is_answered
