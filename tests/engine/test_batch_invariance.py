@@ -37,7 +37,7 @@ def test_every_call_is_ours_and_invariant(checkpoint, stock, switch_on, monkeypa
             return moe(*arguments, **keywords)
 
         monkeypatch.setattr(_library, "_lowered", note_operator)
-        monkeypatch.setattr(_vllm_experts, "moe", note_moe)
+        monkeypatch.setattr("tilepipe.moe", note_moe)  # The recorder passes each call on to it.
         answers, (calls,) = engine.run()
     assert engine.lines == [
         "tilepipe: 1 dense block: `layer` up to 96 tokens; 1 expert layer: `moe` from 1 token"

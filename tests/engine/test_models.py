@@ -44,8 +44,11 @@ def test_by_default_experts_are_ours_at_every_count(checkpoint, stock):
     expected = stock(checkpoint("qwen3_moe"))
     with start(checkpoint("qwen3_moe"), settings={"allow_cpu": True}) as engine:
         answers, (calls,) = engine.run()
-    assert engine.lines == ["tilepipe: 2 expert layers: `moe` from 1 token"]
-    assert tokens_of(calls, "moe").keys() == FEW | {33, 64, 65, 79, 80, 96}
+    assert engine.lines == [
+        "tilepipe: 2 expert layers: `layer` up to 2 tokens; 2 expert layers: `moe` from 1 token"
+    ]
+    assert tokens_of(calls, "expert_layer").keys() == {1, 2}
+    assert tokens_of(calls, "moe").keys() == {14, 20, 32, 33, 64, 65, 79, 80, 96}
     assert largest_difference(answers, expected) < TOLERANCE
 
 

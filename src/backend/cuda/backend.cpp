@@ -111,7 +111,8 @@ void prepare_signals(const auto& request, auto& parameters) {
   GpuState& state = state_of(execution.device.gpu);
   parameters.timeout_ns = timeout_ns(execution);
   parameters.missed_deadline = request.miss_record;
-  parameters.signals = state.signals.slot_for(execution.stream, request.is_captured, request.flag_count());
+  parameters.signals =
+      state.signals.slot_for(execution.stream, request.is_captured, request.flag_count());
   if (request.epoch) {
     require(kernels::launch_set_epoch(parameters.signals, *request.epoch, execution.stream),
             "setting the epoch");
