@@ -20,6 +20,8 @@ struct Norm {
   ConstVector weight = {};
   float eps = 1e-6F;
   float offset = 0;  ///< Gemma's is 1.
+
+  friend bool operator==(const Norm&, const Norm&) = default;
 };
 
 /// down(act(gate(v)) * up(v)), or down(act(up(v))) without a gate, as in MlpArguments.

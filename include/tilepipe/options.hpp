@@ -52,6 +52,8 @@ struct Options {
   /// A row has the same bits at any token count and position. Such a call takes neither the decode
   /// kernel, cuBLASLt nor a tuned plan.
   bool batch_invariant = false;
+
+  friend bool operator==(const Options&, const Options&) = default;
 };
 
 /// "auto", "single_tile", "static" or "dynamic".

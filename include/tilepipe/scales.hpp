@@ -39,6 +39,8 @@ struct ConstSecondary {
   std::int64_t row_stride = kDenseStride;
   std::int64_t column_stride = 1;
   std::int64_t matrix_stride = kDenseStride;
+
+  friend bool operator==(const ConstSecondary&, const ConstSecondary&) = default;
 };
 
 /// How to read a matrix of bytes, or a stack of them. Each matrix has scale_grid() scales: bytes
@@ -52,6 +54,8 @@ struct ConstScales {
   std::int64_t matrix_stride = kDenseStride;
   WideType scale_type = WideType::kFloat32;  ///< Only INT4 may change it.
   ConstSecondary secondary = {};
+
+  friend bool operator==(const ConstScales&, const ConstScales&) = default;
 };
 
 }  // namespace tilepipe

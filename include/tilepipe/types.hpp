@@ -44,6 +44,7 @@ struct ConstMatrix {
   [[nodiscard]] constexpr ConstMatrix transposed() const {
     return {data, columns, rows, column_stride, row_stride};
   }
+  friend bool operator==(const ConstMatrix&, const ConstMatrix&) = default;
 };
 
 /// A writable view of a matrix.
@@ -58,6 +59,7 @@ struct Matrix {
   constexpr operator ConstMatrix() const {
     return {data, rows, columns, row_stride, column_stride};
   }
+  friend bool operator==(const Matrix&, const Matrix&) = default;
 };
 
 /// A read-only view of a vector.
@@ -65,6 +67,8 @@ struct ConstVector {
   const void* data = nullptr;
   std::int64_t size = 0;
   std::int64_t stride = 1;
+
+  friend bool operator==(const ConstVector&, const ConstVector&) = default;
 };
 
 /// Scratch memory on the call's device. It may hold anything, and serves one call at a time.

@@ -90,6 +90,7 @@ const char* name_of(Step::Kind kind) {
   switch (kind) {
     case Step::Kind::kFused: return "fused";
     case Step::Kind::kLibrary: return "library";
+    case Step::Kind::kSummed: return "summed";
     case Step::Kind::kSum: return "sum";
     case Step::Kind::kCopy: return "copy";
     case Step::Kind::kAllReduce: break;
@@ -156,6 +157,13 @@ void bind_testing(nb::module_& module) {
            "micro_batches"_a = nb::none(), "steps"_a = nb::dict(), "slowed_device"_a = -1,
            "delay_ns"_a = 0, "omitted_device"_a = -1, "consumers_first"_a = false,
            "poisons"_a = false, "epoch"_a = nb::none());
+  module.def(
+      "make_stream",
+      [](const Partition& partition) {
+        static auto* const kept = new std::vector<std::shared_ptr<CUstream_st>>;
+        return reinterpret_cast<std::uintptr_t>(kept->emplace_back(partition.make_stream()).get());
+      },
+      "A stream of the partition, for torch.cuda.ExternalStream. It is never destroyed.");
   module.def("run_block", &BlockCall::run);
   module.def("steps_of", steps_of);
 }

@@ -16,5 +16,6 @@ void bind_gradient(nanobind::module_& module);
 void bind_quantize(nanobind::module_& module);
 void bind_testing(nanobind::module_& module);
 void bind_parallel(nanobind::module_& module);
+void bind_peers(nanobind::module_& module);
 
 }  // namespace tilepipe::python

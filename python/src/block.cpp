@@ -16,12 +16,7 @@ ParallelSetup read_setup(const Arguments& given, Device weights_device) {
   if (const Argument other = given["share_with"]; other.is_given()) {
     setup.share_with = &other.as<const Block*>()->native;
   }
-  // An int is a GPU's ordinal, or -1 for the CPU.
-  for (const Argument& device : given["devices"].items()) {
-    setup.devices.push_back(nb::isinstance<Partition>(device.object)
-                                ? Processor(device.as<Partition>())
-                                : Processor(Device{device.as<int>()}));
-  }
+  setup.devices = read_devices(given["devices"]);
   setup.strategy = on_behalf_of(given.signature.operation, [&] {
     return parse_strategy(given["strategy"].as<std::string_view>());
   });
@@ -62,6 +57,16 @@ Block build_from(Weights weights, std::int64_t outputs, const TensorReader& read
 }
 
 }  // namespace
+
+std::vector<Processor> read_devices(const Argument& given) {
+  std::vector<Processor> devices;
+  for (const Argument& device : given.items()) {
+    devices.push_back(nb::isinstance<Partition>(device.object)
+                          ? Processor(device.as<Partition>())
+                          : Processor(Device{device.as<int>()}));
+  }
+  return devices;
+}
 
 Block build_block(const Arguments& given) {
   // A block that is built under torch.no_grad() may be called outside it.

@@ -25,6 +25,9 @@ struct Block {
 /// the activation. Throws TypeError or ValueError for bad arguments.
 Block build_block(const Arguments& given);
 
+/// A list of partitions and ints. An int is a GPU's ordinal, or -1 for the CPU.
+std::vector<Processor> read_devices(const Argument& given);
+
 /// It must not outlive the block or its arguments.
 class BlockCall : public Operands {
  public:

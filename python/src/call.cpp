@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "experts.hpp"
+#include "program/recent_call.hpp"
 
 namespace tilepipe::python {
 namespace {
@@ -204,6 +205,22 @@ bool Call::needs_gradient() const {
 
 nb::object Call::run(const Overrides& overrides, std::optional<Workspace> workspace) {
   if (!results_.empty()) launch(overrides, workspace ? workspace : workspace_);
+  return finish();
+}
+
+nb::object Call::run_by(const std::function<void(const WorkspaceSource&)>& launch) {
+  {
+    std::optional<Scratch> scratch;
+    const nb::gil_scoped_release released;
+    launch([&](std::size_t bytes) {
+      const nb::gil_scoped_acquire acquired;
+      return scratch.emplace(bytes, execution_, results_[0].x().object()).workspace();
+    });
+  }
+  return finish();
+}
+
+nb::object Call::finish() {
   if (std::holds_alternative<Chain>(work_) || std::holds_alternative<Experts>(work_))
     return results_[0].finish();
   nb::list all;
@@ -220,10 +237,15 @@ void Call::launch(const Overrides& overrides, std::optional<Workspace> workspace
     const nb::gil_scoped_release released;
     return tilepipe::run(work(), execution, overrides);
   }
+  const auto run_once = [&](PreparedCall& prepared) {
+    const Scratch scratch(prepared.workspace_bytes(), execution_, results_[0].x().object());
+    const nb::gil_scoped_release released;
+    prepared.run(scratch.workspace(), execution_.stream);
+  };
+  if (const auto* chain = std::get_if<Chain>(&work_); chain && !overrides.needs_own_kernel())
+    return run_once(RecentCall(*chain, execution_).prepared());
   PreparedCall prepared(work(), execution_, overrides);
-  const Scratch scratch(prepared.workspace_bytes(), execution_, results_[0].x().object());
-  const nb::gil_scoped_release released;
-  prepared.run(scratch.workspace(), execution_.stream);
+  run_once(prepared);
 }
 
 }  // namespace tilepipe::python

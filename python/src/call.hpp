@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "operands.hpp"
+#include "parallel/peer_group.hpp"
 #include "program/prepared_call.hpp"
 
 namespace tilepipe::python {
@@ -33,7 +34,11 @@ class Call {
   /// from torch.
   nb::object run(const Overrides& overrides = {}, std::optional<Workspace> workspace = {});
 
+  /// The same, where `launch` queues the work in run()'s place, without the GIL.
+  nb::object run_by(const std::function<void(const WorkspaceSource&)>& launch);
+
  private:
+  nb::object finish();
   void read_mlp(const Arguments& given);
   void read_chain(const Arguments& given);
   void read_layer(const Arguments& given);

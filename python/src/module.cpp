@@ -29,6 +29,7 @@ NB_MODULE(_core, module) {
   tilepipe::python::bind_gradient(module);
   tilepipe::python::bind_quantize(module);
   tilepipe::python::bind_parallel(module);
+  tilepipe::python::bind_peers(module);
   nanobind::module_ testing = module.def_submodule("testing");
   tilepipe::python::bind_testing(testing);
 }

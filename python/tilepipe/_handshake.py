@@ -53,7 +53,7 @@ class _Round(NamedTuple):
 
 
 class Handshake:
-    """One for each process group, from `handshake_of`. Every call has one round of notes."""
+    """One for each process group, from `handshake_of`. Every call starts with a round of notes."""
 
     def __init__(self, group: "dist.ProcessGroup") -> None:
         self._group = weakref.ref(group)
@@ -67,6 +67,7 @@ class Handshake:
         self._agreed_sums: Sums | None = None
         self._loss = ""
         self.blocks = itertools.count()
+        self.rounds = 0  # The same on all ranks, so it numbers their calls.
 
     def meet(self, operation: str, facts: str, timeout_s: float | None, own: Any = None) -> Any:
         """Returns every rank's `own`, or raises on every rank."""
@@ -74,18 +75,27 @@ class Handshake:
         self._require_agreement(operation, notes)
         return [note.own for note in notes]
 
-    def announce(self, operation: str, facts: str, timeout_s: float | None, sums: Sums) -> None:
+    def announce(
+        self, operation: str, facts: str, timeout_s: float | None, sums: Sums, offer: str | None
+    ) -> bool:
         """Like `meet`, for a call that goes on to `sums` and then to `confirm`.
 
-        It does not wait if the sums are those last agreed on. Any rank that finds a reason not to
-        go on knows them too, and takes part with NaN.
+        With no `offer` of another way, it does not wait if the sums are those last agreed on. Any
+        rank that finds a reason not to go on knows them too, and takes part with NaN.
+
+        Returns:
+            Whether all ranks have made the same offer.
         """
         # Only the wait keeps a deadline other than the group's, and a replay sends no notes.
-        if sums == self._agreed_sums and timeout_s is None and not is_capturing(sums.device):
+        may_go_ahead = offer is None and timeout_s is None and not is_capturing(sums.device)
+        if may_go_ahead and sums == self._agreed_sums:
             self._unread.append(self._send(operation, _Note(facts, is_ahead=True), None))
-        else:
-            self.meet(operation, facts, timeout_s)
-            self._agreed_sums = sums
+            return False
+        offers = set(self.meet(operation, facts, timeout_s, offer))
+        if offer is not None and len(offers) == 1:
+            return True
+        self._agreed_sums = sums
+        return False
 
     def confirm(self, *, waits: bool) -> None:
         """Reads the notes that `announce` did not wait for, or those of them that have come."""
@@ -141,6 +151,7 @@ class Handshake:
     def _send(self, operation: str, note: _Note, timeout_s: float | None) -> _Round:
         if self._loss:
             raise self._lost(operation)
+        self.rounds = (self.rounds + 1) % 2**32
         sent = bytearray(json.dumps(note).encode().ljust(self._note_bytes) * self._size)
         received = bytearray(len(sent))
         timeout = self._timeout if timeout_s is None else timedelta(seconds=max(timeout_s, 1e-3))

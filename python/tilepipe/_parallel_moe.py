@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilepipe import _expert_shares
+from tilepipe import _core, _expert_shares
 from tilepipe._arguments import integer, refuse_type
 from tilepipe._autograd import forbid_backward, refuse_tangents
 from tilepipe._core import Partition
@@ -20,6 +20,7 @@ from tilepipe._group import Membership, require_backend, require_group
 from tilepipe._handshake import handshake_of
 from tilepipe._operations import Activation
 from tilepipe._options import Options
+from tilepipe._peers import may_have_peers, peers_of
 from tilepipe._quantized_tensor import QuantizedTensor, Weight
 from tilepipe._schema import Values
 from tilepipe._torch_private import disable_dynamo, refuse_recording
@@ -86,7 +87,7 @@ class ParallelMoe:
             if sharded and group is None:
                 raise ValueError(f"{_LABEL} sharded is True, but needs a group")
             self._validate_experts(stacks | {"expert_map": expert_map})
-            self._devices = _devices_of(devices, group, gate_up.device)
+            processors, self._devices = _devices_of(devices, group, gate_up.device)
             count = len(self._devices) if group is None else dist.get_world_size(group)
             self._first = 0 if group is None else dist.get_rank(group)
             runs = _expert_shares.even_runs(len(down), count)
@@ -117,29 +118,40 @@ class ParallelMoe:
         self._maps = [maps[i].to(device) for i, device in enumerate(self._devices, self._first)]
         # Whether each device holds each id. A last column stands for all the ids of no expert.
         self._holds = torch.nn.functional.pad(maps >= 0, (0, 1)).to(self.device)
+        self._owners = (
+            (maps >= 0).int().argmax(0).where((maps >= 0).any(0), -1).int().to(self.device)
+        )
+        shares_memory = (
+            group is None and len(set(self._devices)) == 1 and count <= _core.max_devices
+        )
+        self._side_by_side = _core.ExpertDevices.make(processors) if shares_memory else None
 
     def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """Returns what `moe` does. In a group, each rank passes its own tokens, or none.
 
-        The tensors lie on `self.device`. Where tokens leave a GPU, the call waits for it to learn
-        the routing. A captured call sends every token to every rank instead. There is no backward
-        pass, and under torch.compile the call is a graph break.
+        The tensors lie on `self.device`. Where tokens travel through PyTorch, the call waits for
+        the GPU to learn the routing, and a captured call sends every token to every rank instead.
+        There is no backward pass, and under torch.compile the call is a graph break.
         """
         if is_dynamo_compiling():
             result: Tensor = _call_uncompiled(self, x, expert_ids, expert_weights)
             return result
         try:
-            differentiable = self._validate_call(x, expert_ids, expert_weights)
+            calls = self._validate_call(x, expert_ids, expert_weights)
         except Exception as error:
             self._refuse(error)
             raise
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            if self._group is None:
-                result = self._run(x, expert_ids, expert_weights)
+            if self._side_by_side is not None:
+                result = self._side_by_side.run(calls)
+            elif self._group is None:
+                result = self._run_in_pytorch(x, expert_ids, expert_weights)
             else:
                 with handshake_of(self._group).watch(_NAME):
-                    result = self._run(x, expert_ids, expert_weights)
-        return forbid_backward(_NAME, result, differentiable + self._anchors)
+                    result = self._run_in_group(
+                        self._group, calls[0], x, expert_ids, expert_weights
+                    )
+        return forbid_backward(_NAME, result, calls[0].differentiable(0) + self._anchors)
 
     @property
     def device(self) -> torch.device:
@@ -167,11 +179,11 @@ class ParallelMoe:
         if self._group is not None:
             handshake_of(self._group).refuse(_NAME, error)
 
-    def _lower(self, x: Any, ids: Any, weights: Any, experts: Values) -> list[Tensor]:
-        """Checks them as `moe` does, and returns those that require grad."""
+    def _lower(self, x: Any, ids: Any, weights: Any, experts: Values) -> _core.Call:
+        """Checks them as `moe` does."""
         values = {"x": x, "expert_ids": ids, "expert_weights": weights, **experts, **self._keywords}
         try:
-            return MOE.lower(tuple(map(values.get, MOE.schema.names))).differentiable(0)
+            return MOE.lower(tuple(map(values.get, MOE.schema.names)))
         except (TypeError, ValueError) as error:
             raise type(error)(str(error).replace("tilepipe.moe:", _LABEL)) from None
 
@@ -185,10 +197,14 @@ class ParallelMoe:
         ids = x.new_empty(0, 1, dtype=torch.int32)
         self._lower(x, ids, ids.float(), experts)
 
-    def _validate_call(self, x: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:
+    def _validate_call(self, x: Tensor, ids: Tensor, weights: Tensor) -> list[_core.Call]:
+        """Returns the calls of the devices that read these very tensors."""
         refuse_recording(_NAME)
         refuse_tangents(_NAME, (x, weights))
-        differentiable = self._lower(x, ids, weights, self._shares[0])
+        calls = [
+            self._lower(x, ids, weights, self._shares[index] | {"expert_map": self._maps[index]})
+            for index in range(1 if self._side_by_side is None else len(self._shares))
+        ]
         if (tokens := math.prod(x.shape[:-1])) > self._max_tokens:
             raise ValueError(
                 f"{_LABEL} x has {tokens} tokens, but max_tokens is {self._max_tokens}"
@@ -198,7 +214,7 @@ class ParallelMoe:
                 f"{_LABEL} a graph is being captured, but devices names several GPUs; capture "
                 "needs a group, with a process for each"
             )
-        return differentiable
+        return calls
 
     def _agree(
         self,
@@ -221,7 +237,25 @@ class ParallelMoe:
         handshake.meet(_NAME, facts, None)
         self._number = next(handshake.blocks)
 
-    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _meet(self, group: "dist.ProcessGroup", dtype: torch.dtype, top_k: int, own: Any) -> Any:
+        facts = (
+            f"operation={_NAME}\nthe block's number={self._number}\ndtype={dtype}\n"
+            f"top_k={top_k}\nbeing captured={is_capturing(self.device)}"
+        )
+        options = self._keywords["options"]
+        return handshake_of(group).meet(_NAME, facts, options and options.timeout_s, own)
+
+    def _run_in_group(
+        self, group: "dist.ProcessGroup", call: _core.Call, x: Tensor, ids: Tensor, weights: Tensor
+    ) -> Tensor:
+        tokens = math.prod(x.shape[:-1]) if may_have_peers(_NAME, group, x.device) else None
+        counts = self._meet(group, x.dtype, ids.size(-1), tokens)
+        fits = None not in counts and _core.fits_expert_rows(call, sum(counts))
+        if fits and (peers := peers_of(_NAME, group, x.device)):
+            return peers.run_experts(call, handshake_of(group).rounds, self._owners, counts)
+        return self._run_in_pytorch(x, ids, weights)
+
+    def _run_in_pytorch(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         tokens, no_expert = math.prod(x.shape[:-1]), self._holds.size(1) - 1
         ids = ids.reshape(tokens, ids.size(-1))
         ids = ids.where((ids >= 0) & (ids < no_expert), no_expert)
@@ -260,20 +294,15 @@ class ParallelMoe:
     def _results_of_ranks(
         self, group: "dist.ProcessGroup", layout: "_RowLayout", sent: list[Tensor]
     ) -> list[Tensor]:
-        handshake, options = handshake_of(group), self._keywords["options"]
-        facts = (
-            f"operation={_NAME}\nthe block's number={self._number}\ndtype={layout.dtypes[0]}\n"
-            f"top_k={layout.widths[1]}\nbeing captured={is_capturing(self.device)}"
-        )
         outgoing = [len(each) for each in sent]
-        counts = handshake.meet(_NAME, facts, options and options.timeout_s, outgoing)
+        counts = self._meet(group, layout.dtypes[0], layout.widths[1], outgoing)
         incoming = [each[self._first] for each in counts]
 
         def exchange(rows: Tensor, outgoing: list[int], incoming: list[int]) -> Tensor:
             received = rows.new_empty(sum(incoming), rows.size(1))
             # Not every backend knows BF16.
             as_bytes = received.view(torch.uint8), rows.view(torch.uint8)
-            with handshake.collective(_NAME):
+            with handshake_of(group).collective(_NAME):
                 dist.all_to_all_single(*as_bytes, incoming, outgoing, group=group)
             return received
 
@@ -307,7 +336,8 @@ def _devices_of(
     devices: Iterable[Device | Partition] | None,
     group: "dist.ProcessGroup | None",
     of_weights: torch.device,
-) -> list[torch.device]:
+) -> tuple[list[int | Partition], list[torch.device]]:
+    """As the extension takes them, and the memory of each."""
     if devices is None and group is None:
         raise TypeError(f"{_LABEL} neither devices nor group was given, but it needs one")
     lowered = lower_devices(_NAME, [of_weights] if devices is None else devices)
@@ -322,4 +352,4 @@ def _devices_of(
         if len(lowered) != 1 or isinstance(lowered[0], Partition):
             raise ValueError(f"{label} with a group it must hold this rank's one GPU, or the CPU")
         require_backend(_NAME, group, places[0])
-    return places
+    return lowered, places

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tilepipe import _core, _layer, _parallel
 from tilepipe._experts import GROUPED_GEMM, MOE
+from tilepipe._layer_fields import bind_parts, operation_for
 from tilepipe._library import Operation
 from tilepipe._operations import CHAIN, MLP
 
@@ -88,19 +89,19 @@ mlp, chain, moe, grouped_gemm = (functools.partial(_run, each) for each in _OPER
 def _layer_fields(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """The parts leave `keywords`."""
     names = inspect.signature(_layer.layer).parameters.keys() & keywords.keys() - {"options"}
-    return _layer.bind_parts("_testing", arguments, {name: keywords.pop(name) for name in names})
+    return bind_parts("_testing", arguments, {name: keywords.pop(name) for name in names})
 
 
 def layer(*arguments: Any, **keywords: Any) -> Any:
     return _run(
-        _layer.operation_for(keywords.get("block")), *_layer_fields(arguments, keywords), **keywords
+        operation_for(keywords.get("block")), *_layer_fields(arguments, keywords), **keywords
     )
 
 
 def _lower(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _core.Call:
     """As the first operation that takes such arguments."""
     if "block" in keywords:
-        layer = _layer.operation_for(keywords["block"])
+        layer = operation_for(keywords["block"])
         return layer.lower(layer.schema.bind("layer", _layer_fields(arguments, keywords), keywords))
     mismatches = []
     for operation in _OPERATIONS:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tilepipe import _core
 from tilepipe._devices import release_cached_memory
 from tilepipe._experts import MOE
-from tilepipe._layer import bind_parts, operation_for
+from tilepipe._layer_fields import bind_parts, operation_for
 from tilepipe._library import Operation
 from tilepipe._operations import CHAIN, MLP
 from tilepipe._quantized_tensor import Weight

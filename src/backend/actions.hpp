@@ -87,11 +87,12 @@ struct Sleep {
 };
 
 /// The first does nothing, and only holds a place in an order.
-using Action = std::variant<std::monostate, KernelLaunch, DecodeKernelLaunch, GemvLaunch,
-                            LibraryChain, Copy, RowPass, StreamPass, GatePass, ScaledRows,
-                            LogitProduct, ExpertChoice, GatedSum, ExpertSort, WeightedSum,
-                            QuantizeArguments, DequantizeArguments, ActivationGradient, Entry,
-                            RankBarrier, SumAfterBarrier, Exit, DriverCopy, AllReduce, Fill, Sleep>;
+using Action =
+    std::variant<std::monostate, KernelLaunch, DecodeKernelLaunch, GemvLaunch, LibraryChain, Copy,
+                 RowPass, StreamPass, GatePass, ScaledRows, LogitProduct, ExpertChoice, GatedSum,
+                 ExpertSort, WeightedSum, QuantizeArguments, DequantizeArguments,
+                 ActivationGradient, Entry, RankBarrier, SumAfterBarrier, SharedChoices, Exit,
+                 DriverCopy, AllReduce, Fill, Sleep>;
 
 inline constexpr int kCallersQueue = -1;
 

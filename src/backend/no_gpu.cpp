@@ -62,6 +62,7 @@ void run_cublaslt(const Chain&, const Execution&, const CublasLtChoice&) { no_gp
 Uuid uuid_of(int) { no_gpu(); }
 std::optional<int> find_by_uuid(const Uuid&) { no_gpu(); }
 Reach reach_of(int, int) { no_gpu(); }
+Reach reach_by_uuid(const Uuid&, const Uuid&) { no_gpu(); }
 void enable_peer_access(int, int) { no_gpu(); }
 bool is_open_to_peers(const void*) { no_gpu(); }
 IpcHandle export_memory(int, void*) { no_gpu(); }

@@ -24,6 +24,8 @@ struct WeightScales {
   ConstScales scales = {};
   int first_row = 0;
   int row_step = 1;
+
+  friend bool operator==(const WeightScales&, const WeightScales&) = default;
 };
 
 inline MainLoop main_loop_of(const std::optional<WeightScales>& weight) {
@@ -50,6 +52,7 @@ struct Layer {
 
   [[nodiscard]] MainLoop main_loop() const { return main_loop_of(scales); }
   [[nodiscard]] std::int64_t inputs() const { return inputs_of(weight, scales); }
+  friend bool operator==(const Layer&, const Layer&) = default;
 };
 
 /// A call whose operands have been validated.
@@ -70,6 +73,11 @@ struct Chain {
   [[nodiscard]] std::span<Layer> layers() { return std::span(layer_storage).first(layer_count); }
   [[nodiscard]] bool has(MainLoop loop) const {
     return std::ranges::count(layers(), loop, &Layer::main_loop) > 0;
+  }
+  friend bool operator==(const Chain& a, const Chain& b) {
+    return a.x == b.x && a.out == b.out && std::ranges::equal(a.layers(), b.layers()) &&
+           a.operation == b.operation && a.dtype == b.dtype && a.residual == b.residual &&
+           a.norm == b.norm;
   }
 };
 

@@ -9,6 +9,8 @@
 
 namespace tilepipe {
 
+struct PeerSums;
+
 /// A Moe but for its shared expert. The experts have neither tokens nor choices yet.
 struct RoutedExperts {
   Experts experts;
@@ -33,6 +35,8 @@ struct LayerCall {
   Matrix out = {};
   std::vector<Matrix> next_out = {};
   std::shared_ptr<const RoutedExperts> routed = nullptr;
+  /// With these, the weights are shards, and the results of out_proj and the block are added up.
+  const PeerSums* peers = nullptr;
 };
 
 /// Throws InvalidArgument.

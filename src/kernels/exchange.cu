@@ -80,9 +80,10 @@ __device__ __forceinline__ void sum_chunks(const Sum& sum, std::int64_t first_ro
   uint4 loaded[kRows][kAddends] = {};
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
+    const unsigned mask = row < rows ? mask_of(sum.addend_masks, first_row + row) : 0;
 #pragma unroll
     for (int i = 0; i < kAddends; ++i) {
-      if (row >= rows || i >= sum.addend_count) continue;
+      if ((mask >> i & 1) == 0 || i >= sum.addend_count) continue;
       loaded[row][i] =
           __ldcg(reinterpret_cast<const uint4*>(element(sum.addends[i], first_row + row, column)));
     }
@@ -105,8 +106,10 @@ __device__ __forceinline__ void sum_chunks(const Sum& sum, std::int64_t first_ro
       for (float& value : values) value = activate(sum.activation, value);
     }
     const uint4 result = pack_piece(FixedElement<kDType>{}, values);
+    const unsigned mask = mask_of(sum.target_masks, first_row + row);
 #pragma unroll 1
     for (int i = 0; i < sum.target_count; ++i) {
+      if ((mask >> i & 1) == 0) continue;
       __stwb(reinterpret_cast<uint4*>(element(sum.targets[i], first_row + row, column)), result);
     }
   }
@@ -117,13 +120,17 @@ __device__ __forceinline__ void sum_element(const Sum& sum, std::int64_t row, st
                                             float value) {
 #pragma unroll 1
   for (int i = 0; i < sum.addend_count; ++i) {
-    value += widen(sum.dtype, __ldcg(element(sum.addends[i], row, column)));
+    const bool takes_part = (mask_of(sum.addend_masks, row) >> i & 1) != 0;
+    value += takes_part ? widen(sum.dtype, __ldcg(element(sum.addends[i], row, column))) : 0;
   }
   const auto* bias = static_cast<const std::uint16_t*>(sum.bias);
   if (bias != nullptr) value += widen(sum.dtype, bias[column]);
   const std::uint16_t result = narrow(sum.dtype, activate(sum.activation, value));
 #pragma unroll 1
-  for (int i = 0; i < sum.target_count; ++i) *element(sum.targets[i], row, column) = result;
+  for (int i = 0; i < sum.target_count; ++i) {
+    if ((mask_of(sum.target_masks, row) >> i & 1) != 0)
+      *element(sum.targets[i], row, column) = result;
+  }
 }
 
 /// A warp takes patches of kRows rows by 512 bytes, `across` of which cover a row.
@@ -176,6 +183,12 @@ SumKernel sum_kernel_for(DType dtype, int addends) {
                                    : sum_kernel_for<DType::kFloat16>(addends);
 }
 
+__global__ void share_choices_kernel(const __grid_constant__ SharedChoices choices) {
+  const auto slot = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
+  if (slot < choices.slots())
+    choices.share(slot, [&](std::uint16_t bits) { return widen(choices.dtype, bits); });
+}
+
 __global__ void fill_words_kernel(std::uint32_t* words, std::size_t count, std::uint32_t value) {
   const std::size_t step = std::size_t{gridDim.x} * blockDim.x;
   for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += step)
@@ -220,6 +233,11 @@ cudaError_t launch_sum(const Sum& sum, const RankBarrier& barrier, int sms, cuda
                    patches);
 }
 
+cudaError_t launch_sharing(const SharedChoices& choices, cudaStream_t stream) {
+  return launch_on(stream, ceil_div(choices.slots(), kSumThreads), kSumThreads,
+                   share_choices_kernel, choices);
+}
+
 cudaError_t launch_fill_words(std::uint32_t* words, std::size_t count, std::uint32_t value,
                               cudaStream_t stream) {
   const auto blocks = static_cast<int>(smaller(ceil_div(count, kSumThreads), 1024));
@@ -239,6 +257,7 @@ cudaError_t load_exchange_kernels() {
   load(entry_kernel);
   load(barrier_kernel);
   load(exit_kernel);
+  load(share_choices_kernel);
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (int addends = 1; addends <= Sum::kMaxAddends; ++addends) {
       load(sum_kernel_for(dtype, addends).function);

@@ -11,6 +11,7 @@ namespace tilepipe::kernels {
 cudaError_t launch_entry(const Entry& entry, cudaStream_t stream);
 cudaError_t launch_barrier(const RankBarrier& barrier, cudaStream_t stream);
 cudaError_t launch_exit(const Exit& exit, cudaStream_t stream);
+cudaError_t launch_sharing(const SharedChoices& choices, cudaStream_t stream);
 
 /// Holds the barrier first, if there is one. The sum must not be empty.
 cudaError_t launch_sum(const Sum& sum, const RankBarrier& barrier, int sms, cudaStream_t stream);

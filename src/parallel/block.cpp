@@ -5,6 +5,20 @@
 #include "parallel/call.hpp"
 
 namespace tilepipe {
+namespace {
+
+const ParallelPlan& chosen_plan(const ParallelBlock& block, std::int64_t tokens) {
+  const Mesh& mesh = *block.state().mesh;
+  if (tokens > mesh.max_tokens) {
+    refuse(block.state().operation, "x has {} tokens, but max_tokens is {}", tokens,
+           mesh.max_tokens);
+  }
+  const auto choice =
+      std::ranges::lower_bound(mesh.choices, tokens, {}, &StrategyChoice::most_tokens);
+  return mesh.plans[choice - mesh.choices.begin()];
+}
+
+}  // namespace
 
 ParallelMlp::ParallelMlp(const MlpWeights& weights, const ParallelSetup& setup)
     : ParallelBlock(build(weights, setup, {})) {}
@@ -62,7 +76,7 @@ void run(const ParallelBlock& block, const ParallelCall& call, const ParallelOve
     refuse(state.operation, "the call's dtype is number {}, but must be the block's, {}",
            static_cast<int>(*call.dtype), name(mesh.dtype));
   }
-  const ParallelPlan& chosen = plan_of(block, call.x.rows);
+  const ParallelPlan& chosen = chosen_plan(block, call.x.rows);
   const int micro_batches = overrides.micro_batches.value_or(chosen.micro_batches);
   constexpr int kMostForcedBatches = 1024;
   if (micro_batches < 1 || micro_batches > kMostForcedBatches) {
@@ -84,14 +98,7 @@ void run(const ParallelBlock& block, const ParallelCall& call, const ParallelOve
 }
 
 const ParallelPlan& plan_of(const ParallelBlock& block, std::int64_t tokens) {
-  const Mesh& mesh = *block.state().mesh;
-  if (tokens > mesh.max_tokens) {
-    refuse(block.state().operation, "x has {} tokens, but max_tokens is {}", tokens,
-           mesh.max_tokens);
-  }
-  const auto choice =
-      std::ranges::lower_bound(mesh.choices, tokens, {}, &StrategyChoice::most_tokens);
-  return mesh.plans[choice - mesh.choices.begin()];
+  return plan_for(*block.state().mesh, chosen_plan(block, tokens), tokens);
 }
 
 Execution execution_of(const ParallelBlock& block, int device) {

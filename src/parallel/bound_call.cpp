@@ -29,6 +29,7 @@ Matrix as_buffer(const ConstMatrix& view) {
 /// found, and its schedule takes all that runs on the CPU, so that the workspace that was set aside
 /// stays enough.
 Execution for_products(Execution execution, const Step& step, const ChainShape& shape) {
+  if (step.kind == Step::Kind::kSummed) return execution;
   const bool is_fused = step.kind == Step::Kind::kFused;
   if (is_fused || execution.device.is_cpu() || traits(shape.main_loop()).is_quantized())
     execution.options.kernel = Kernel::kHopper;
@@ -48,7 +49,7 @@ void add_unlinked(Lowering& lowering, const Chain& chain, const gpu::CublasLtCho
 BoundCall::BoundCall(const ParallelBlock::State& block, const Variant& variant,
                      const ParallelCall& request, const ParallelOverrides& forced, Program& program)
     : mesh(*block.mesh),
-      plan(variant.plan),
+      plan(plan_for(mesh, variant.plan, request.x.rows, request.dtype)),
       call(request),
       overrides(forced),
       block_(block),
@@ -179,8 +180,8 @@ void BoundCall::deliver_output() const {
 }
 
 bool BoundCall::runs(const Step& step) const {
-  const bool is_omitted =
-      step.kind == Step::Kind::kFused && step.device == overrides.omitted_device;
+  const bool is_omitted = (step.kind == Step::Kind::kFused || step.kind == Step::Kind::kSummed) &&
+                          step.device == overrides.omitted_device;
   return !is_omitted && tokens_of(plan, step, call.x.rows).size() > 0;
 }
 
@@ -224,18 +225,32 @@ Sum BoundCall::sum_of(const Step& step) const {
   return sum;
 }
 
+PeerSums BoundCall::peers_of(const Step& step) const {
+  const MeshDevice& own = mesh.devices[step.device];
+  const int devices = plan.topology.devices;
+  PeerSums peers{.header = &own.signals->header,
+                 .device = step.device,
+                 .devices = devices,
+                 .sender_words = static_cast<int>(own.inbox.size() / devices),
+                 .timeout_ns = timeout_ns(execution(step.device))};
+  for (int device = 0; device < (plan.topology.is_group ? devices : 1); ++device)
+    peers.inboxes[device] = mesh.devices[device].inbox.data();
+  return peers;
+}
+
 void BoundCall::add_products(int index, int queue) const {
   const Step& step = plan.steps[index];
   const ChainShape shape = shape_of(plan, step, call.x.rows);
   Chain chain{.operation = block_.operation, .dtype = dtype_};
   Links links{.header = &mesh.devices[step.device].signals->header,
               .device = step.device,
-              .addends = addends_of(step)};
+              .addends = addends_of(step),
+              .link_gb_per_s = link_gb_per_s(plan_target(execution(step.device)).machine)};
   gpu::CublasLtChoice choice{};
   for (const Product& product : step.products) {
     const int stage = chain.layer_count++;
     Layer& layer = chain.layers()[stage];
-    layer = block_.weights.layer_of(plan.shards[product.shard]);
+    layer = block_.weights.layer_of(plan.shards[product.shard], product.outputs);
     layer.activation = shape.layers()[stage].activation;
     if (!product.finishes) layer.bias = layer.gate_bias = std::nullopt;
     choice[stage] = variant_.library[plan.shards[product.shard].layer];
@@ -248,6 +263,9 @@ void BoundCall::add_products(int index, int queue) const {
       const BufferView view = view_of(delivery.target, step);
       links.stages[stage].outlets.push_back(
           {view.values, view.flags, static_cast<int>(delivery.first_column), view.scales});
+      links.stages[stage].crosses_link |=
+          !plan.topology.shares_memory &&
+          plan.buffers[delivery.target.buffer].device != step.device;
     }
   }
 
@@ -267,7 +285,8 @@ void BoundCall::add_products(int index, int queue) const {
     chain.x = links.stages.front().input.values;
     chain.out = links.stages[chain.layer_count - 1].outlets.front().values;
     if (!links.addends.empty()) chain.residual = links.addends.front().values;
-    add_unlinked(lowering, chain, choice, where.device);
+    step.kind == Step::Kind::kSummed ? lowering.add_summed(chain, peers_of(step))
+                                     : add_unlinked(lowering, chain, choice, where.device);
   }
   if (lowering.workspace_bytes() > where.workspace.bytes) {
     refuse(block_.operation, "a step needs {} bytes of workspace, but has {}",
@@ -326,8 +345,20 @@ std::size_t workspace_size(const ParallelPlan& plan, const Step& step, std::int6
   Program unused;
   const Execution where = for_products({device}, step, shape);
   Lowering lowering(chain.operation, unused, where);
-  add_unlinked(lowering, chain, {}, device);
+  step.kind == Step::Kind::kSummed ? lowering.add_summed(chain, {})
+                                   : add_unlinked(lowering, chain, {}, device);
   return lowering.workspace_bytes();
+}
+
+const ParallelPlan& plan_for(const Mesh& mesh, const ParallelPlan& plan, std::int64_t tokens,
+                             std::optional<DType> dtype) {
+  if (!plan.for_few_tokens || tokens > most_summed_tokens(plan)) return plan;
+  const ParallelPlan& few = *plan.for_few_tokens;
+  const Execution execution = mesh.devices[mesh.home].execution(nullptr);
+  return decodes_chain(execution, dtype.value_or(mesh.dtype),
+                       shape_of(few, few.steps.back(), tokens))
+             ? few
+             : plan;
 }
 
 Plan linked_plan(const ChainShape& shape, const Execution& execution) {

@@ -43,6 +43,7 @@ class BoundCall {
   [[nodiscard]] BufferView view_of(const Place& place, const Step& step) const;
   [[nodiscard]] std::vector<Inlet> addends_of(const Step& step) const;
   [[nodiscard]] Sum sum_of(const Step& step) const;
+  [[nodiscard]] PeerSums peers_of(const Step& step) const;
   void add_copy(const Copy& copy) const;
   void add_products(int index, int queue) const;
 

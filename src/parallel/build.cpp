@@ -195,6 +195,11 @@ class BlockBuilder {
     ranks_.gather_text({});
     const bool corrupts = self_tests_++ < overrides_.corrupted_tests;
     std::string failure = ranks_.attempt([&] { test_transfers(*block, chain, corrupts); });
+    if (failure.empty() && mesh->plans.front().for_few_tokens) {
+      constexpr int kFewTokens = 5;
+      data.poison_output();
+      failure = ranks_.attempt([&] { test_transfers(*block, data.chain(0, kFewTokens), false); });
+    }
     has_corrupt_link_ |= !failure.empty();
     return failure;
   }

@@ -83,7 +83,7 @@ class RankLowering {
     bound_.prepare(rank_, kCallersQueue);
     bound_.stage_inputs();
     Entry entry = bound_.entry(rank_);
-    entry.barrier = barrier_of_all(kEntered);
+    entry.barrier = meeting_at(blank_, kEntered);
     entry.stamp = bound_.stamp();
     add(entry);
     bound_.sleep_if_slowed(rank_, kCallersQueue);
@@ -96,20 +96,11 @@ class RankLowering {
     const bool votes = !mesh_.capabilities.has_links;
     if (votes) vote();
     // This also tells the peers of any step that they have yet to hear of.
-    add(Exit{barrier_of_all(kFinished), votes, bound_.call.out});
+    add(Exit{meeting_at(blank_, kFinished), votes, bound_.call.out});
   }
 
  private:
   void add(Action action) const { bound_.add(std::move(action), rank_, kCallersQueue); }
-
-  [[nodiscard]] RankBarrier barrier_of_all(std::uint32_t position) const {
-    RankBarrier barrier = blank_;
-    for (int peer = 0; peer < kMaxDevices; ++peer) {
-      if (barrier.peers[peer] != nullptr)
-        barrier.signalled[peer] = barrier.awaited[peer] = position;
-    }
-    return barrier;
-  }
 
   /// What is still to be told or heard, or no barrier.
   RankBarrier take_barrier() {

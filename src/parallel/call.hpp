@@ -14,6 +14,10 @@ struct Variant {
   bool is_trial = false;
 };
 
+/// `plan`, or the one that takes its place for so few tokens.
+const ParallelPlan& plan_for(const Mesh& mesh, const ParallelPlan& plan, std::int64_t tokens,
+                             std::optional<DType> dtype = std::nullopt);
+
 /// Runs a validated call, after the mesh's earlier ones.
 void execute(const ParallelBlock::State& block, const Variant& variant, const ParallelCall& call,
              const ParallelOverrides& overrides = {});

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <random>
-#include <thread>
 
-#include "backend/cpu/shared_memory.hpp"
 #include "core/arena.hpp"
 #include "parallel/call.hpp"
 #include "parallel/ipc_memory.hpp"
@@ -13,8 +11,6 @@
 namespace tilepipe {
 namespace {
 
-/// CUDA IPC exposes whole blocks of this size, so a shared allocation must fill its own.
-constexpr std::size_t kSharedUnitBytes = std::size_t{2} << 20;
 constexpr std::size_t kPartBytes = 1024;
 static_assert(sizeof(DeviceSignals) <= kPartBytes);
 
@@ -22,9 +18,13 @@ static_assert(sizeof(DeviceSignals) <= kPartBytes);
 struct Footprint {
   std::size_t flags = 1;
   std::size_t scratch_bytes = 0;
+  std::size_t inbox_words = 0;
 
-  [[nodiscard]] std::size_t signal_bytes() const {
+  [[nodiscard]] std::size_t inbox_offset() const {
     return kPartBytes + round_up(flags * sizeof(std::uint32_t), kPartBytes);
+  }
+  [[nodiscard]] std::size_t signal_bytes() const {
+    return inbox_offset() + round_up(inbox_words * sizeof(std::uint64_t), kPartBytes);
   }
   [[nodiscard]] std::size_t bytes() const {
     return round_up(signal_bytes() + scratch_bytes, kSharedUnitBytes);
@@ -48,17 +48,28 @@ struct ScratchCursor {
   }
 };
 
+void for_each_plan(const Mesh& mesh, const auto& visit) {
+  for (const ParallelPlan& plan : mesh.plans) {
+    visit(plan, mesh.max_tokens);
+    if (plan.for_few_tokens)
+      visit(*plan.for_few_tokens, std::min(mesh.max_tokens, most_summed_tokens(plan)));
+  }
+}
+
 Footprint footprint_of(const Mesh& mesh, int device) {
   Footprint most;
-  for (const ParallelPlan& plan : mesh.plans) {
+  for_each_plan(mesh, [&](const ParallelPlan& plan, std::int64_t tokens) {
     ScratchCursor cursor{Arena()};
     for (const BufferPlan& buffer : plan.buffers) {
       if (buffer.device != device || buffer.role != BufferPlan::Role::kScratch) continue;
       cursor.take(buffer, mesh.max_tokens);
     }
-    most = {std::max(most.flags, cursor.used_flags),
-            std::max(most.scratch_bytes, cursor.arena.bytes_needed())};
-  }
+    most.flags = std::max(most.flags, cursor.used_flags);
+    most.scratch_bytes = std::max(most.scratch_bytes, cursor.arena.bytes_needed());
+    if (std::ranges::count(plan.steps, Step::Kind::kSummed, &Step::kind) > 0)
+      most.inbox_words =
+          plan.topology.devices * summed_words(tokens, plan.shape.layers().back().outputs);
+  });
   return most;
 }
 
@@ -67,71 +78,29 @@ void attach(MeshDevice& member, std::shared_ptr<void> memory, const Footprint& f
   member.memory = std::move(memory);
   member.signals = reinterpret_cast<DeviceSignals*>(bytes);
   member.flags = {reinterpret_cast<std::uint32_t*>(bytes + kPartBytes), footprint.flags};
+  member.inbox = {reinterpret_cast<std::uint64_t*>(bytes + footprint.inbox_offset()),
+                  footprint.inbox_words};
   member.scratch = {bytes + footprint.signal_bytes(), footprint.scratch_bytes};
 }
 
-void allocate_scratch(MeshDevice& member, const Footprint& footprint) {
-  const auto buffer = std::make_shared<Buffer>(member.device, footprint.bytes());
-  const std::vector<std::byte> zeros(footprint.signal_bytes());
-  buffer->upload(zeros.data(), zeros.size());
-  attach(member, {buffer, buffer->data()}, footprint);
-}
-
-/// How the other ranks find one rank's memory.
-struct Offer {
-  gpu::IpcHandle on_gpu;
-  cpu::SharedName
-      on_host;  ///< The memory itself on the CPU, and otherwise the count of its exported.
-};
-
-/// Maps every other rank's memory. Returns why that failed on some rank, or nothing.
-std::string share_scratch(Mesh& mesh, Ranks& ranks) {
-  MeshDevice& own = mesh.devices[mesh.home];
-  const bool is_cpu = own.device.is_cpu();
-  cpu::SharedMemory shared;
-  Offer offer{};
-  std::string failure = ranks.attempt([&] {
-    const Footprint footprint = footprint_of(mesh, mesh.home);
-    if (is_cpu) {
-      shared = cpu::create_shared_memory(footprint.bytes());
-      attach(own, shared.mapping, footprint);
-    } else {
-      allocate_scratch(own, footprint);
-      shared = cpu::create_shared_memory(kCloseCountBytes);
-      offer.on_gpu = gpu::export_memory(own.device.gpu, own.memory.get());
-    }
-    offer.on_host = *shared.name;
-  });
-  if (!failure.empty()) return failure;
-  if (!is_cpu) own.memory = hold_exported(std::move(own.memory), shared.mapping, ranks.size() - 1);
-  const std::vector<Offer> offers = ranks.gather(offer);
-  return ranks.attempt([&] {
-    for (int rank = 0; rank < ranks.size(); ++rank) {
-      if (rank == mesh.home) continue;
-      const Footprint footprint = footprint_of(mesh, rank);
-      if (is_cpu) {
-        attach(mesh.devices[rank], cpu::open_shared_memory(offers[rank].on_host, footprint.bytes()),
-               footprint);
-      } else {
-        const auto count = cpu::open_shared_memory(offers[rank].on_host, kCloseCountBytes);
-        attach(mesh.devices[rank],
-               hold_imported(gpu::import_memory(own.device.gpu, offers[rank].on_gpu), count),
-               footprint);
-      }
-    }
-  });
+void share_scratch(Mesh& mesh, Ranks& ranks) {
+  std::vector<std::size_t> bytes;
+  for (int rank = 0; rank < ranks.size(); ++rank) bytes.push_back(footprint_of(mesh, rank).bytes());
+  const std::vector<std::shared_ptr<void>> all =
+      share_memory(mesh.device(), ranks, bytes, footprint_of(mesh, mesh.home).signal_bytes());
+  for (int rank = 0; rank < ranks.size(); ++rank)
+    attach(mesh.devices[rank], all[rank], footprint_of(mesh, rank));
 }
 
 void connect_devices(Mesh& mesh, Ranks& ranks) {
   const Topology& topology = mesh.capabilities.topology;
   const bool are_linked = mesh.capabilities.has_links && topology.devices > 1;
-  if (topology.is_group && are_linked) {
-    const std::string failure = share_scratch(mesh, ranks);
-    if (!failure.empty()) throw LinkError(failure);
-    return;
-  }
+  if (topology.is_group && are_linked) return share_scratch(mesh, ranks);
   for (const int device : mesh.local_devices()) {
-    allocate_scratch(mesh.devices[device], footprint_of(mesh, device));
+    const Footprint footprint = footprint_of(mesh, device);
+    MeshDevice& member = mesh.devices[device];
+    attach(member, allocate_zeroed(member.device, footprint.bytes(), footprint.signal_bytes()),
+           footprint);
   }
   if (!are_linked || mesh.device().is_cpu()) return;
   const std::string failure = ranks.attempt([&] {
@@ -143,25 +112,15 @@ void connect_devices(Mesh& mesh, Ranks& ranks) {
   if (!failure.empty()) throw LinkError(failure);
 }
 
-MeshDevice make_device(const Processor& processor, Options options, int devices) {
-  const Device device = memory_of(processor);
-  if (const auto* part = std::get_if<Partition>(&processor)) {
-    options.max_sms = std::min(part->sms(), options.max_sms.value_or(part->sms()));
-  } else if (device.is_cpu() && !options.max_sms) {
-    options.max_sms = std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / devices);
-  }
-  return {processor, device, options};
-}
-
 std::size_t launch_bytes(const Mesh& mesh, int device) {
   const MeshDevice& member = mesh.devices[device];
   std::size_t bytes = 0;
-  for (const ParallelPlan& plan : mesh.plans) {
+  for_each_plan(mesh, [&](const ParallelPlan& plan, std::int64_t tokens) {
     for (const Step& step : plan.steps) {
       if (step.device != device || step.products.empty()) continue;
-      bytes = std::max(bytes, workspace_size(plan, step, mesh.max_tokens, member.device));
+      bytes = std::max(bytes, workspace_size(plan, step, tokens, member.device));
     }
-  }
+  });
   return bytes;
 }
 
@@ -240,7 +199,8 @@ std::shared_ptr<Mesh> make_mesh(const Chain& chain, const ParallelSetup& setup,
   mesh->devices.resize(capabilities.topology.devices);
   for (int i = 0; i < std::min(mesh->devices_asked_for, capabilities.topology.devices); ++i) {
     MeshDevice& member = mesh->devices[mesh->home + i];
-    member = make_device(own[i], options, capabilities.topology.devices);
+    member = {own[i], memory_of(own[i]),
+              options_on(own[i], options, capabilities.topology.devices)};
     member.launch_workspace = Buffer(member.device, launch_bytes(*mesh, mesh->home + i));
   }
   mesh->staging = make_staging(*mesh);

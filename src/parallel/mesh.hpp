@@ -7,10 +7,9 @@
 #include "backend/queues.hpp"
 #include "parallel/capabilities.hpp"
 #include "parallel/overrides.hpp"
-#include "parallel/ranks.hpp"
+#include "parallel/rank_memory.hpp"
 #include "parallel/weights.hpp"
 #include "runtime/misses.hpp"
-#include "tilepipe/errors.hpp"
 
 namespace tilepipe {
 
@@ -27,6 +26,7 @@ struct MeshDevice {
   /// The flags and buffers of all plans lie over one another.
   std::span<std::uint32_t> flags = {};
   std::span<std::byte> scratch = {};
+  std::span<std::uint64_t> inbox = {};  ///< For PeerSums.
 
   [[nodiscard]] Execution execution(CUstream_st* stream) const {
     return {device, stream, {launch_workspace.data(), launch_workspace.bytes()}, options};
@@ -85,12 +85,6 @@ struct ParallelBlock::State : std::enable_shared_from_this<State> {
   ~State();
   State(const State&) = delete;
   State& operator=(const State&) = delete;
-};
-
-/// The devices cannot reach one another's memory after all. Every rank throws it at the same point.
-class LinkError : public DeviceError {
- public:
-  using DeviceError::DeviceError;
 };
 
 /// Allocates for every strategy of the capabilities, and connects the devices. The chain has one

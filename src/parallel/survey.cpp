@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
+#include <thread>
 
 #include "backend/backend.hpp"
 #include "backend/cuda/graph_timer.hpp"
@@ -94,7 +95,8 @@ std::array<gpu::Reach, kMaxDevices> reach_from(Device device, std::span<const Wh
   reach.fill(gpu::Reach::kFull);
   for (std::size_t i = 0; i < all.size() && !device.is_cpu(); ++i) {
     const std::optional<int> ordinal = gpu::find_by_uuid(all[i].uuid);
-    reach[i] = ordinal ? gpu::reach_of(device.gpu, *ordinal) : gpu::Reach::kNone;
+    reach[i] = ordinal ? gpu::reach_of(device.gpu, *ordinal)
+                       : gpu::reach_by_uuid(gpu::uuid_of(device.gpu), all[i].uuid);
   }
   return reach;
 }
@@ -103,6 +105,15 @@ std::array<gpu::Reach, kMaxDevices> reach_from(Device device, std::span<const Wh
 
 std::vector<Processor> own_devices(const ParallelSetup& setup) {
   return setup.group ? std::vector<Processor>{setup.group->device} : setup.devices;
+}
+
+Options options_on(const Processor& processor, Options options, int devices) {
+  if (const auto* part = std::get_if<Partition>(&processor)) {
+    options.max_sms = std::min(part->sms(), options.max_sms.value_or(part->sms()));
+  } else if (memory_of(processor).is_cpu() && !options.max_sms) {
+    options.max_sms = std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / devices);
+  }
+  return options;
 }
 
 void validate(const Chain& chain, const ParallelSetup& setup) {

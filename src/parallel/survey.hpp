@@ -13,6 +13,9 @@ namespace tilepipe {
 /// This process's devices.
 std::vector<Processor> own_devices(const ParallelSetup& setup);
 
+/// With the SMs or threads that one of so many devices has.
+Options options_on(const Processor& processor, Options options, int devices);
+
 /// Throws InvalidArgument for a block that cannot be built anywhere.
 void validate(const Chain& chain, const ParallelSetup& setup);
 

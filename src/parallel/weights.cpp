@@ -47,7 +47,7 @@ class ShardLayout {
   ShardLayout(const Shard& shard, const Layer& whole, Arena& arena)
       : shard_(shard),
         arena_(arena),
-        rows_(shard.rows()),
+        rows_(shard.outputs.size()),
         weight_bytes_(storage_bytes(whole.scales)) {
     // With the gate right before the other half, cuBLASLt multiplies both at once.
     const Matrix both =
@@ -73,14 +73,9 @@ class ShardLayout {
   /// A row of either matrix stands for 2^row_shift rows of the weight.
   void gather(const ConstMatrix& source, Span columns, const Matrix& target, std::int64_t bytes,
               int row_shift = 0) {
-    std::int64_t row = 0;
-    for (const Span& span : shard_.outputs) {
-      add_copy(window_of(source, blocks_of(span, row_shift), columns, bytes),
-               window_of(target, blocks_of({row, row + span.size()}, row_shift),
-                         {0, columns.size()}, bytes),
-               bytes);
-      row = round_up(row + span.size(), shard_.row_step);
-    }
+    add_copy(window_of(source, blocks_of(shard_.outputs, row_shift), columns, bytes),
+             window_of(target, blocks_of({0, rows_}, row_shift), {0, columns.size()}, bytes),
+             bytes);
   }
 
   void add_copy(const ConstMatrix& source, const Matrix& target, std::int64_t bytes) {
@@ -196,8 +191,19 @@ void ShardStore::keep_only_used(const Mesh& mesh) {
   });
 }
 
-const Layer& ShardStore::layer_of(const Shard& shard) const {
-  return std::ranges::find(shards_, shard, &Stored::shard)->layer;
+Layer ShardStore::layer_of(const Shard& shard, Span outputs) const {
+  Layer layer = std::ranges::find(shards_, shard, &Stored::shard)->layer;
+  const Span rows{outputs.begin - shard.outputs.begin, outputs.end - shard.outputs.begin};
+  layer.weight =
+      window_of(layer.weight, rows, {0, layer.weight.columns}, storage_bytes(layer.scales));
+  if (layer.bias)
+    layer.bias = {moved_by(layer.bias->data, rows.begin * kElementBytes), rows.size()};
+  if (layer.scales) {
+    ConstScales& scales = layer.scales->scales;
+    scales.data = moved_by(scales.data, fp8::scale_offset(scales, {0, rows.begin, 0}) *
+                                            bytes_per_scale(scales.recipe));
+  }
+  return layer;
 }
 
 const void* ShardStore::bias_of(int device, int layer) const {

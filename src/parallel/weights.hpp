@@ -36,8 +36,8 @@ class ShardStore {
   void keep_only_used(const Mesh& mesh);
 
   /// Its weights have aligned rows, and its scales and biases follow their rows. It has no
-  /// activation.
-  [[nodiscard]] const Layer& layer_of(const Shard& shard) const;
+  /// activation. A shard with a gate gives all of its outputs.
+  [[nodiscard]] Layer layer_of(const Shard& shard, Span outputs) const;
   /// The layer's whole bias, dense and aligned, or null.
   [[nodiscard]] const void* bias_of(int device, int layer) const;
   [[nodiscard]] std::size_t bytes_on(int device) const;

@@ -70,6 +70,8 @@ struct DecodeStage {
   int source = -1;  ///< The stage that writes its input.
   /// Its place in the plan, which a layer's next projections share. A pass has the next GEMM's.
   int planned = 0;
+  /// Its product and bias are added up over devices, as that one of PeerSums, ahead of all else.
+  int peer_sum = -1;
   // The rest is for launches with experts.
   int second_source = -1;  ///< One that only its epilogue reads.
   Stacking stacking = Stacking::kNone;

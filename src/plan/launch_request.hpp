@@ -10,6 +10,7 @@
 #include "plan/decode_experts.hpp"
 #include "plan/missed_deadline.hpp"
 #include "plan/norm_schedule.hpp"
+#include "plan/peer_sums.hpp"
 #include "plan/probe.hpp"
 #include "plan/ragged_schedule.hpp"
 
@@ -50,6 +51,7 @@ struct DecodeLaunch : Launch {
   std::vector<DecodeStage> stages = {};
   DecodeSchedule schedule = {};
   std::unique_ptr<DecodeExperts> experts = nullptr;
+  std::unique_ptr<PeerSums> peers = nullptr;
 
   [[nodiscard]] int ticket_count() const { return schedule.ticket_count; }
   [[nodiscard]] int flag_count() const { return schedule.flag_count; }

@@ -56,6 +56,7 @@ struct StageLinks {
   Inlet input = {};
   /// With none, only the next stage reads its output.
   std::vector<Outlet> outlets = {};
+  bool crosses_link = false;  ///< Some outlet does.
 };
 
 /// All matrices have aligned rows (core/view.hpp).
@@ -65,7 +66,20 @@ struct Links {
   std::array<StageLinks, kMaxLayers> stages = {};
   /// Up to kMaxDevices. The last stage adds them in order, ahead of its bias and activation.
   std::vector<Inlet> addends = {};
+  double link_gb_per_s = 0;
 };
+
+/// Blocks finish their tiles together, and would all wait for the link while it drains them. So
+/// each holds its first tile back by so much more than the block before it. They then stay out of
+/// step, and each has the link to itself. With under two waves of tiles there is nothing to gain.
+inline int link_turn_ns(const Schedule& schedule, int index, int blocks, double link_gb_per_s) {
+  const StageSchedule& stage = schedule.stages[index];
+  if (link_gb_per_s == 0 || std::int64_t{schedule.row_tiles} * stage.column_tiles < 2 * blocks)
+    return 0;
+  const auto bytes = smaller(schedule.tokens, kTileRows) * stage.tile_columns.value *
+                     (stage.quantizes_output ? 1 : kElementBytes);
+  return static_cast<int>(static_cast<double>(bytes) / link_gb_per_s);
+}
 
 /// The blocks of kLinkColumns that the task's tile covers.
 TILEPIPE_HOST_DEVICE FlagRange link_blocks(const Schedule& schedule, const Task& work) {

@@ -192,6 +192,11 @@ std::optional<Machine> find_shipped_machine(std::string_view name);
 /// A shipped machine or a file. Throws InvalidArgument, which says that `setting` gave the name.
 Machine load_machine(const std::string& name, std::string_view setting);
 
+/// What SMs can store to a peer. Where the file does not say, that is an H100's NVLink.
+inline double link_gb_per_s(const Machine& machine) {
+  return machine.links ? machine.links->store_gb_per_s : 369;
+}
+
 /// Makes machine_for() give this machine. Call it before any plan is made, or any thread starts.
 void plan_for(const Machine& machine);
 

@@ -18,8 +18,10 @@ std::string describe_failure(const MissedDeadline& record) {
       : record.awaited == MissedDeadline::Awaited::kTokenCount
           ? "was called with a different token count than"
           : "was in a different call (another block, x or residual, or one call was refused) than";
-  return fmt::format("rank {} {} {}; every call fails until all ranks build the block again",
-                     record.device, what, other);
+  return fmt::format(
+      "rank {} {} {}; every call fails until all ranks build the block again, or for layer and "
+      "ParallelMoe make a new group",
+      record.device, what, other);
 }
 
 std::string describe_wait(const MissedDeadline& record) {

@@ -31,13 +31,13 @@ std::vector<Delivery> Replicas::deliveries(Span columns) const {
   return all;
 }
 
-ParallelBuilder::ParallelBuilder(ParallelPlan& plan) : plan_(plan) {
+ParallelBuilder::ParallelBuilder(ParallelPlan& plan, Step::Kind kind) : plan_(plan), kind_(kind) {
   end_steps();
   const Topology& topology = plan.topology;
   const std::int64_t width = plan.shape.layers().back().outputs;
   // Other processes cannot write the caller's y.
-  const bool is_written_locally =
-      topology.devices == 1 || (plan.strategy == Strategy::kTensor && topology.has_nccl);
+  const bool is_written_locally = topology.devices == 1 || kind == Step::Kind::kSummed ||
+                                  (plan.strategy == Strategy::kTensor && topology.has_nccl);
   for (int device = 0; device < (topology.is_group ? topology.devices : 1); ++device) {
     output_.copies.emplace_back(device, topology.is_group && !is_written_locally
                                             ? scratch(device, width, false)
@@ -105,30 +105,32 @@ void ParallelBuilder::copy(int device, const Place& source, const Place& target)
 }
 
 Step& ParallelBuilder::multiply(const Shard& shard, const std::optional<Place>& input,
-                                std::vector<Delivery> deliveries, bool finishes) {
-  const bool is_fused =
-      plan_.strategy != Strategy::kTensor && plan_.strategy != Strategy::kMicroBatch;
+                                std::vector<Delivery> deliveries, bool finishes,
+                                std::optional<Span> outputs) {
+  const bool is_fused = kind_ != Step::Kind::kLibrary;
   int& open = open_steps_[shard.device];
   if (open < 0 || (!is_fused && input)) {
     open = static_cast<int>(plan_.steps.size());
-    add({.kind = is_fused ? Step::Kind::kFused : Step::Kind::kLibrary, .device = shard.device});
+    add({.kind = kind_, .device = shard.device});
   }
   // cuBLASLt writes to one place, and stores to a peer would hold its GEMM up.
   if (!is_fused && deliveries.size() > (uses_copy_engines() ? 0U : 1U)) {
     const auto local = std::ranges::find(deliveries, shard.device, [&](const Delivery& each) {
       return plan_.buffers[each.target.buffer].device;
     });
-    const Place first =
-        local != deliveries.end() ? local->target : scratch(shard.device, shard.rows(), false);
+    const Place first = local != deliveries.end()
+                            ? local->target
+                            : scratch(shard.device, shard.outputs.size(), false);
     for (const Delivery& each : deliveries) {
       if (each.target.buffer != first.buffer) copy(shard.device, first, each.target);
     }
     deliveries = {{first}};
   }
-  plan_.shards.push_back(shard);
+  const auto number = std::ranges::find(plan_.shards, shard) - plan_.shards.begin();
+  if (number == std::ssize(plan_.shards)) plan_.shards.push_back(shard);
   Step& step = plan_.steps[open];
-  step.products.push_back(
-      {static_cast<int>(plan_.shards.size()) - 1, input, std::move(deliveries), finishes});
+  step.products.push_back({static_cast<int>(number), outputs.value_or(shard.outputs), input,
+                           std::move(deliveries), finishes});
   return step;
 }
 

@@ -21,7 +21,8 @@ struct Replicas {
 
 class ParallelBuilder {
  public:
-  explicit ParallelBuilder(ParallelPlan& plan);
+  /// Its steps with products are of that kind.
+  ParallelBuilder(ParallelPlan& plan, Step::Kind kind);
 
   Place scratch(int device, std::int64_t width, bool has_flags);
   /// For a layer's input. One that is read tile by tile must already be in the layer's precision.
@@ -36,7 +37,8 @@ class ParallelBuilder {
 
   /// Adds a product, and returns its step. A device's fused products share one until end_steps().
   Step& multiply(const Shard& shard, const std::optional<Place>& input,
-                 std::vector<Delivery> deliveries, bool finishes = true);
+                 std::vector<Delivery> deliveries, bool finishes = true,
+                 std::optional<Span> outputs = std::nullopt);
   void end_steps();
   /// Adds a step that has no products.
   void add(Step step) { plan_.steps.push_back(std::move(step)); }
@@ -53,6 +55,7 @@ class ParallelBuilder {
   void repeat_for_micro_batches(int working_steps);
 
   ParallelPlan& plan_;
+  Step::Kind kind_;
   Replicas output_;
   std::vector<int> open_steps_;  ///< For each device, or -1.
 };

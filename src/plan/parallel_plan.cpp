@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "plan/peer_sums.hpp"
+
 namespace tilepipe {
 namespace {
 
@@ -15,10 +17,10 @@ bool feeds_another_device(const ParallelPlan& plan, const Step& step) {
 
 }  // namespace
 
-std::int64_t Shard::rows() const {
-  std::int64_t total = 0;
-  for (const Span& span : outputs) total = round_up(total, row_step) + span.size();
-  return total;
+std::int64_t most_summed_tokens(const ParallelPlan& plan) {
+  const std::int64_t pairs =
+      most_summed_words(plan.topology.devices) / plan.shape.layers().back().outputs;
+  return smaller(2 * pairs, kMaxDecodeTokens);
 }
 
 std::vector<int> micro_batch_counts(const ParallelPlan& plan, std::int64_t tokens) {
@@ -91,7 +93,7 @@ ChainShape shape_of(const ParallelPlan& plan, const Step& step, std::int64_t tok
                                ? traits(whole.main_loop).quantizes_activations()
                                : plan.buffers[product.deliveries.front().target.buffer].is_fp8;
     layer = {.inputs = shard.inputs.size(),
-             .outputs = shard.rows(),
+             .outputs = product.outputs.size(),
              .gated = whole.gated,
              .activation = product.finishes ? whole.activation : Activation::kIdentity,
              .has_outlets = is_fused && !product.deliveries.empty(),

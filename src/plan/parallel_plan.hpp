@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -41,11 +42,8 @@ struct Shard {
   int device = 0;
   int layer = 0;
   Span inputs = {};
-  /// Stored one after another. Each starts at a multiple of `row_step` rows, after rows of zeros.
-  std::vector<Span> outputs = {};
-  int row_step = kLinkColumns;
+  Span outputs = {};
 
-  [[nodiscard]] std::int64_t rows() const;
   friend bool operator==(const Shard&, const Shard&) = default;
 };
 
@@ -76,9 +74,10 @@ struct Delivery {
   std::int64_t first_column = 0;
 };
 
-/// One shard's GEMM.
+/// A GEMM with one shard.
 struct Product {
   int shard = 0;
+  Span outputs = {};  ///< The shard's, or some of them.
   /// Without one, it reads the product before it, which then has no deliveries.
   std::optional<Place> input = std::nullopt;
   std::vector<Delivery> deliveries = {};
@@ -92,6 +91,9 @@ struct Step {
     /// `products` as one chain on cuBLASLt, or with quantised weights on the chain kernel without
     /// links. Only the last delivers, to one place.
     kLibrary,
+    /// `products` as one launch of the decode kernel. It adds up the last one's results over all
+    /// devices (peer_sums.hpp), for those that deliver to the caller's y.
+    kSummed,
     kSum,        ///< Adds `addends` in order, finishes `layer`, and writes all `targets`.
     kCopy,       ///< Copies the one addend to the one target, or zeros if there is none.
     kAllReduce,  ///< NCCL, in place on the one target. All devices' such steps are adjacent.
@@ -116,7 +118,8 @@ struct Step {
 };
 
 /// Steps are submitted in this order, and wait only on earlier ones, so running them one at a time
-/// works too. Each queue runs its own in order. Only kAllReduce writes an element twice.
+/// works too. Only the kSummed steps of a group wait for one another. Each queue runs its own in
+/// order. Only kAllReduce writes an element twice.
 struct ParallelPlan {
   Strategy strategy = Strategy::kPipeline;
   Topology topology = {};
@@ -125,6 +128,8 @@ struct ParallelPlan {
   std::vector<Shard> shards = {};
   std::vector<BufferPlan> buffers = {};
   std::vector<Step> steps = {};
+  /// Takes this one's place where the decode kernel suits a call. It has the same shards.
+  std::shared_ptr<const ParallelPlan> for_few_tokens = nullptr;
 };
 
 /// Shards and buffers do not depend on `micro_batches`. No layer's size may be zero. A device for
@@ -134,6 +139,9 @@ ParallelPlan make_parallel_plan(const ChainShape& shape, const Topology& topolog
 
 /// The values of `micro_batches` that are worth measuring.
 std::vector<int> micro_batch_counts(const ParallelPlan& plan, std::int64_t tokens);
+
+/// The most tokens of a plan's `for_few_tokens`. It may be zero.
+std::int64_t most_summed_tokens(const ParallelPlan& plan);
 
 /// Queues are numbered as their devices are. The copy engines' follow, if the plan uses any.
 int queue_of(const ParallelPlan& plan, const Step& step);
@@ -148,7 +156,7 @@ bool has_row_pass(const ParallelPlan& plan, const Step& step);
 /// The step's tokens. They start at a multiple of kTileRows, and may be none.
 Span tokens_of(const ParallelPlan& plan, const Step& step, std::int64_t tokens);
 
-/// A kFused or kLibrary step as a chain, with `tokens` rows of its own.
+/// A step with products as a chain, with `tokens` rows of its own.
 ChainShape shape_of(const ParallelPlan& plan, const Step& step, std::int64_t tokens);
 
 }  // namespace tilepipe

@@ -36,7 +36,7 @@ Span even_part(std::int64_t width, int index, int parts, MainLoop main_loop) {
 std::vector<Shard> level(const std::vector<Shard>& layers, const ChainShape& shape,
                          int first_device, int devices) {
   const auto work_of = [&](const Shard& layer) {
-    return static_cast<double>(layer.inputs.size() * layer.rows()) *
+    return static_cast<double>(layer.inputs.size() * layer.outputs.size()) *
            (shape.layers()[layer.layer].gated ? 2 : 1);
   };
   double share = 0;
@@ -45,7 +45,7 @@ std::vector<Shard> level(const std::vector<Shard>& layers, const ChainShape& sha
   std::vector<Shard> shards;
   double before = 0;
   for (const Shard& layer : layers) {
-    const Span columns = layer.outputs.front();
+    const Span columns = layer.outputs;
     const double work = work_of(layer);
     const std::int64_t unit =
         cutting_unit(columns.size(), static_cast<int>(std::ceil(work / share)), shape.main_loop());
@@ -62,7 +62,7 @@ std::vector<Shard> level(const std::vector<Shard>& layers, const ChainShape& sha
     for (int device = 0; device < devices; ++device) {
       const Span part{start_of(device), start_of(device + 1)};
       if (part.size() > 0)
-        shards.push_back({first_device + device, layer.layer, layer.inputs, {part}});
+        shards.push_back({first_device + device, layer.layer, layer.inputs, part});
     }
     before += work;
   }
@@ -86,9 +86,9 @@ struct Part {
 /// Goes through the layers. Each part of it reads `input_` and writes `results_`.
 class Planner {
  public:
-  explicit Planner(ParallelPlan& plan)
+  Planner(ParallelPlan& plan, Kind kind)
       : plan_(plan),
-        builder_(plan),
+        builder_(plan, kind),
         devices_(plan.topology.devices),
         layers_(plan.shape.layer_count),
         main_loop_(plan.shape.main_loop()) {}
@@ -133,13 +133,34 @@ class Planner {
     builder_.finish();
   }
 
+  /// The same for two layers, as one launch on each device. The first device comes last, since in a
+  /// process it alone waits. False if the layers are too narrow for some device.
+  bool plan_summed_pair() {
+    const std::vector<Part> workers = parts_of(outputs_of(0).end, devices_);
+    if (std::ssize(workers) < devices_) return false;
+    for (auto worker = workers.rbegin(); worker != workers.rend(); ++worker) {
+      const auto& [device, middle] = *worker;
+      const Shard shard = by_outputs(device, 0, middle);
+      builder_.multiply(shard, input_on(shard), {});
+      const Shard second{device, 1, middle, outputs_of(1)};
+      if (const std::optional<Place> y = builder_.output().place_on(device)) {
+        builder_.multiply(second, std::nullopt, {{*y}}).residual =
+            residual_of(1, device, y->columns);
+      } else {
+        multiply_partial(second, std::nullopt);
+      }
+    }
+    builder_.finish();
+    return true;
+  }
+
  private:
   [[nodiscard]] Span inputs_of(int layer) const { return {0, plan_.shape.layers()[layer].inputs}; }
   [[nodiscard]] Span outputs_of(int layer) const {
     return {0, plan_.shape.layers()[layer].outputs};
   }
   [[nodiscard]] Shard by_outputs(int device, int layer, Span columns) const {
-    return {device, layer, inputs_of(layer), {columns}};
+    return {device, layer, inputs_of(layer), columns};
   }
 
   [[nodiscard]] std::vector<Part> parts_of(std::int64_t width, int count) const {
@@ -170,11 +191,9 @@ class Planner {
     return layer + 1 == layers_ ? std::optional(builder_.residual(device, columns)) : std::nullopt;
   }
 
-  Step& finish_columns(const Shard& shard, const std::optional<Place>& input) {
-    const Span columns = shard.outputs.front();
-    Step& step = builder_.multiply(shard, input, results_.deliveries(columns));
-    step.residual = residual_of(shard.layer, shard.device, columns);
-    return step;
+  void finish_columns(const Shard& shard, const std::optional<Place>& input) {
+    builder_.multiply(shard, input, results_.deliveries(shard.outputs)).residual =
+        residual_of(shard.layer, shard.device, shard.outputs);
   }
 
   void sum(int layer, const Part& owned, std::vector<Place> addends, std::vector<Place> targets) {
@@ -189,7 +208,7 @@ class Planner {
 
   /// The whole layer's output over the shard's inputs, in the device's own memory.
   Place multiply_partial(const Shard& shard, const std::optional<Place>& input) {
-    const Place partial = builder_.scratch(shard.device, shard.rows(), false);
+    const Place partial = builder_.scratch(shard.device, shard.outputs.size(), false);
     builder_.multiply(shard, input, {{partial}}, /*finishes=*/false);
     return partial;
   }
@@ -205,7 +224,7 @@ class Planner {
     // An all-reduce may be the only way between these devices.
     Replicas partials;
     for (const auto& [device, inputs] : parts_of(inputs_of(layer).end, devices_)) {
-      const Shard shard{device, layer, inputs, {outputs_of(layer)}};
+      const Shard shard{device, layer, inputs, outputs_of(layer)};
       partials.copies.emplace_back(device, multiply_partial(shard, input_on(shard)));
     }
     all_reduce(layer, partials);
@@ -217,7 +236,7 @@ class Planner {
       const Shard shard = by_outputs(device, first, middle);
       builder_.multiply(shard, input_on(shard), {});
       partials.copies.emplace_back(
-          device, multiply_partial({device, second, middle, {outputs_of(second)}}, std::nullopt));
+          device, multiply_partial({device, second, middle, outputs_of(second)}, std::nullopt));
     }
     if (plan_.topology.keeps_steps_local()) return all_reduce(second, partials);
     for (const Part& owned : parts_of(outputs_of(second).end, devices_)) {
@@ -268,24 +287,27 @@ class Planner {
       builder_.multiply(shard, input_on(shard), {{hidden.back()}});
 
       // Each starts after itself, so that they do not all send to one owner at a time.
-      std::vector<Part> turns = owners;
-      std::rotate(turns.begin(), std::ranges::upper_bound(turns, worker, {}, &Part::index),
-                  turns.end());
-      Shard others{device, second, middle, {}, block_k(main_loop_)};
-      std::vector<Delivery> deliveries;
-      for (const auto& [owner, columns] : turns) {
-        if (owner == worker) continue;
-        arriving[owner].push_back(builder_.scratch(workers[owner].index, columns.size(), true));
-        deliveries.push_back({arriving[owner].back(), round_up(others.rows(), others.row_step)});
-        others.outputs.push_back(columns);
+      for (const bool is_later : {true, false}) {
+        Span others;
+        std::vector<Delivery> deliveries;
+        for (const auto& [owner, columns] : owners) {
+          if (is_later ? owner <= worker : owner >= worker) continue;
+          others = {deliveries.empty() ? columns.begin : others.begin, columns.end};
+          arriving[owner].push_back(builder_.scratch(workers[owner].index, columns.size(), true));
+          deliveries.push_back({arriving[owner].back(), columns.begin - others.begin});
+        }
+        if (deliveries.empty()) continue;
+        builder_.multiply({device, second, middle, outputs_of(second)}, hidden.back(), deliveries,
+                          /*finishes=*/false, others);
       }
-      if (!deliveries.empty())
-        builder_.multiply(others, hidden.back(), deliveries, /*finishes=*/false);
     }
     builder_.end_steps();
     for (const auto& [owner, columns] : owners) {
       const auto& [device, middle] = workers[owner];
-      finish_columns({device, second, middle, {columns}}, hidden[owner]).addends = arriving[owner];
+      Step& step = builder_.multiply({device, second, middle, outputs_of(second)}, hidden[owner],
+                                     results_.deliveries(columns), /*finishes=*/true, columns);
+      step.addends = arriving[owner];
+      step.residual = residual_of(second, device, columns);
     }
   }
 
@@ -296,14 +318,14 @@ class Planner {
     std::vector<std::vector<Place>> arriving(devices_);
     for (const auto& [pair, middle] : parts_of(outputs_of(first).end, devices_ / 2)) {
       const std::vector<Shard> shards =
-          level({by_outputs(0, first, middle), {0, second, middle, {outputs_of(second)}}},
+          level({by_outputs(0, first, middle), {0, second, middle, outputs_of(second)}},
                 plan_.shape, 2 * pair, 2);
       const Replicas hidden = builder_.activations(devices_of(shards, second), middle.size(), true);
       for (const auto& [owner, columns] : owners) {
         arriving[owner].push_back(builder_.scratch(owner, columns.size(), false));
       }
       for (const Shard& shard : shards) {
-        const Span made = shard.outputs.front();
+        const Span made = shard.outputs;
         if (shard.layer == first) {
           builder_.multiply(shard, input_on(shard),
                             hidden.deliveries(counted_from(middle.begin, made)));
@@ -338,7 +360,8 @@ class Planner {
 ParallelPlan make_parallel_plan(const ChainShape& shape, const Topology& topology,
                                 Strategy strategy, int micro_batches) {
   ParallelPlan plan{strategy, topology, shape, micro_batches};
-  Planner planner(plan);
+  const bool is_on_library = strategy == Strategy::kTensor || strategy == Strategy::kMicroBatch;
+  Planner planner(plan, is_on_library ? Kind::kLibrary : Kind::kFused);
   const bool is_one_pipeline = strategy == Strategy::kPipeline ||
                                strategy == Strategy::kMicroBatch ||
                                (strategy == Strategy::kHybrid && topology.devices <= 2) ||
@@ -347,6 +370,12 @@ ParallelPlan make_parallel_plan(const ChainShape& shape, const Topology& topolog
     planner.plan_pipeline();
   } else {
     planner.plan_tensor();
+  }
+  if (strategy == Strategy::kTensorPipelined && !is_one_pipeline && shape.layer_count == 2 &&
+      topology.devices <= kMaxDevices && most_summed_tokens(plan) > 0) {
+    ParallelPlan few{strategy, topology, shape};
+    if (Planner(few, Kind::kSummed).plan_summed_pair())
+      plan.for_few_tokens = std::make_shared<const ParallelPlan>(std::move(few));
   }
   return plan;
 }

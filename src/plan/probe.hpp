@@ -21,6 +21,9 @@ struct TaskRecord {
   std::uint64_t worker;
 };
 
+/// What a producer leaves out between a tile and its flags on another device.
+enum class Omission : std::uint8_t { kNothing, kSystemFence, kWaitAndFences };
+
 struct Probe {
   /// One record for each ticket and cluster rank, in the device's memory.
   TaskRecord* records = nullptr;
@@ -31,6 +34,7 @@ struct Probe {
   int delay_ns = 0;
   /// Reads tiles without waiting for them: a deliberate fault that tests must catch.
   bool skip_waits = false;
+  Omission omission = Omission::kNothing;  ///< Another one.
 
   [[nodiscard]] TILEPIPE_HOST_DEVICE bool delays(int stage, int ticket) const {
     return stage == delayed_stage && ticket % 3 == 0;

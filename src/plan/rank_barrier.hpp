@@ -28,7 +28,8 @@ struct DeviceSignals {
   LinkHeader header;
   std::uint32_t calls;
   std::uint32_t is_inside_call;
-  std::uint32_t failure;  ///< From failure_code(), by any rank. It is never cleared.
+  std::uint32_t failure;       ///< From failure_code(), by any rank. It is never cleared.
+  std::uint32_t summed_parts;  ///< Of the launch that is running (peer_sums.hpp).
   std::uint32_t progress[kMaxDevices];
   CallStamp stamps[kMaxDevices];
   /// Its own stamp and the negative of that. Ranks that share no memory take their maxima by NCCL.
@@ -56,6 +57,14 @@ struct RankBarrier {
   std::uint32_t awaited[kMaxDevices] = {};  ///< The position that each peer must have reached.
   bool votes = false;
 };
+
+/// All ranks signal and await that position.
+inline RankBarrier meeting_at(RankBarrier barrier, std::uint32_t position) {
+  for (int peer = 0; peer < kMaxDevices; ++peer) {
+    if (barrier.peers[peer] != nullptr) barrier.signalled[peer] = barrier.awaited[peer] = position;
+  }
+  return barrier;
+}
 
 /// What `rank` found wrong with `culprit`, which is -1 if it cannot tell.
 TILEPIPE_HOST_DEVICE std::uint32_t failure_code(MissedDeadline::Awaited what, int rank,

@@ -3,6 +3,17 @@
 #include "program/lowering.hpp"
 
 namespace tilepipe {
+namespace {
+
+std::unique_ptr<PeerSums> with_parts(PeerSums peers, const DecodeLaunch& launch) {
+  for (int index = 0; index < launch.schedule.stage_count; ++index) {
+    if (launch.stages[index].peer_sum >= 0)
+      peers.tile_parts += launch.schedule.stages[index].tiles * launch.schedule.owners;
+  }
+  return std::make_unique<PeerSums>(peers);
+}
+
+}  // namespace
 
 std::optional<Plan> Lowering::decode_plan_for(DType dtype, const DecodeCandidate& call) {
   const auto noted = [&](const Plan& plan, bool is_tuned) {
@@ -31,6 +42,11 @@ std::optional<Plan> Lowering::decode_plan_for(DType dtype, const DecodeCandidate
   return noted(plan, /*is_tuned=*/false);
 }
 
+void Lowering::add_summed(const Chain& chain, const PeerSums& peers) {
+  const Plan plan = decode_plan_for(chain.dtype, {decode_shape_of(chain), true, {}}).value();
+  add_decode(chain.dtype, plan, decode_stages(chain, plan, arena_, &peers));
+}
+
 void Lowering::add_decode(DType dtype, const Plan& plan, const DecodeStages& staged) {
   route_->dequantizes = dequantizes_ |= !staged.expansions.empty();
   add_each(staged.expansions);
@@ -48,6 +64,7 @@ void Lowering::add_decode(DType dtype, const Plan& plan, const DecodeStages& sta
                                                     {stages.begin(), stages.end()},
                                                     make_schedule(stages, first, plan, experts)});
     if (staged.experts) request->experts = std::make_unique<DecodeExperts>(*staged.experts);
+    if (staged.peers) request->peers = with_parts(*staged.peers, *request);
     apply_overrides(*request, request->ticket_count(), plan.cluster_size, each);
     add(DecodeKernelLaunch{std::move(request)});
   }

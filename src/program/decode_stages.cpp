@@ -26,8 +26,9 @@ struct Junction {
 
 class StageBuilder {
  public:
-  StageBuilder(DType dtype, const Plan& plan, Arena& arena)
+  StageBuilder(DType dtype, const Plan& plan, Arena& arena, const PeerSums* peers = nullptr)
       : dtype_(dtype), plan_(plan), arena_(arena) {
+    if (peers != nullptr) result_.peers = std::make_unique<PeerSums>(*peers);
     result_.stages.reserve(plan.stage_count);
   }
 
@@ -51,6 +52,15 @@ class StageBuilder {
       expand(layer, dtype_, arena_, result_.expansions);
     stage_weights(layer, result_.before, arena_);
     return {.layer = layer};
+  }
+
+  /// With peers, the stage's result is a partial sum.
+  DecodeStage summed(DecodeStage stage) {
+    if (!result_.peers) return stage;
+    stage.peer_sum = sums_++;
+    const std::optional<ConstVector> bias = std::exchange(stage.layer.bias, std::nullopt);
+    if (bias && result_.peers->device == 0) result_.peers->biases[stage.peer_sum] = *bias;
+    return stage;
   }
 
   /// With `shares_plan`, it takes the plan's stage of the GEMM before.
@@ -102,7 +112,7 @@ class StageBuilder {
     Activations shared;
     if (call.block) {
       const Activations hidden = gemm(dense(call.block->front()), normed);
-      DecodeStage down = dense(call.block->back());
+      DecodeStage down = summed(dense(call.block->back()));
       if (!end.branch_norm) down.stream.residual = end.residual.value();
       down.second_source = gate;
       down.has_shared_gate = gate >= 0;
@@ -188,12 +198,14 @@ class StageBuilder {
   Arena& arena_;
   DecodeStages result_;
   int gemms_ = 0;
+  int sums_ = 0;
 };
 
 }  // namespace
 
-DecodeStages decode_stages(const Chain& chain, const Plan& plan, Arena& arena) {
-  StageBuilder builder(chain.dtype, plan, arena);
+DecodeStages decode_stages(const Chain& chain, const Plan& plan, Arena& arena,
+                           const PeerSums* peers) {
+  StageBuilder builder(chain.dtype, plan, arena, peers);
   // With more stages, x has been read in full before any output exists.
   const bool overwrites_x =
       chain.layer_count == 1 && !chain.norm && may_overlap(chain.x, chain.out);
@@ -202,7 +214,7 @@ DecodeStages decode_stages(const Chain& chain, const Plan& plan, Arena& arena) {
           .second;
   for (const Layer& layer : chain.layers().first(chain.layer_count - 1))
     next = builder.gemm(builder.dense(layer), next);
-  builder.join(builder.dense(chain.layers().back()), next,
+  builder.join(builder.summed(builder.dense(chain.layers().back())), next,
                {.residual = builder.input(chain.residual), .out = builder.output(chain.out)});
   return builder.take();
 }
@@ -215,16 +227,17 @@ DecodeStages decode_stages(const Experts& experts, const Plan& plan, Arena& aren
 }
 
 DecodeStages decode_stages(const LayerCall& call, const Plan& plan, Arena& arena) {
-  StageBuilder builder(call.dtype, plan, arena);
+  StageBuilder builder(call.dtype, plan, arena, call.peers);
   const Activations x{builder.input(call.x)};
   const auto [residual, normed] = builder.join(
-      call.out_proj ? std::optional(builder.dense(*call.out_proj)) : std::nullopt, x,
+      call.out_proj ? std::optional(builder.summed(builder.dense(*call.out_proj))) : std::nullopt,
+      x,
       {.branch_norm = call.out_norm, .residual = builder.input(call.residual), .norm = call.norm});
 
   Junction end{call.block_norm, residual, builder.output(call.out), call.next_norm};
   if (call.next_norm && call.next_proj.empty()) end.normed = builder.output(call.next_out.front());
   const auto [last, hidden] = builder.block(call, normed, end);
-  const Activations next = builder.join(last, hidden, end).second;
+  const Activations next = builder.join(builder.summed(last), hidden, end).second;
   for (std::size_t index = 0; index < call.next_proj.size(); ++index) {
     builder.gemm(builder.dense(call.next_proj[index]), next, builder.output(call.next_out[index]),
                  /*shares_plan=*/index > 0);

@@ -22,7 +22,8 @@ void Lowering::add(const LayerCall& call) {
   }
   if (const auto plan = decode_plan_for(call.dtype, few))
     return add_decode(call.dtype, *plan, decode_stages(call, *plan, arena_));
-  if (overrides_.plan) refuse(operation_, "it takes only the decode kernel's plans");
+  if (overrides_.plan || call.peers != nullptr)
+    refuse(operation_, "it takes only the decode kernel's plans");
 
   const auto take_stream = [&] { return arena_.take_matrix(call.out.rows, call.out.columns); };
   const auto add_chain = [&](const ConstMatrix& x, const std::optional<Norm>& norm,

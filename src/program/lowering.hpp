@@ -53,6 +53,8 @@ class Lowering {
   /// A launch that exchanges tiles with other devices. Its weights have aligned rows. With
   /// `has_row_pass`, its first inlet has 16 bits and no flags, and is quantised first.
   void add_linked(Chain chain, const ChainShape& shape, Links links, bool has_row_pass);
+  /// One device's shards of a chain that fits the decode kernel, which adds up the results.
+  void add_summed(const Chain& chain, const PeerSums& peers);
   /// The operands have been staged.
   void add_on_cublaslt(const Chain& chain, const gpu::CublasLtChoice& choice);
 

@@ -76,7 +76,7 @@ PreparedCall::PreparedCall(const Work& work, const Execution& execution, const O
   workspace_bytes_ = lowering.workspace_bytes();
 }
 
-void PreparedCall::run(const Workspace& workspace, CUstream_st* stream) {
+void PreparedCall::run(const Workspace& workspace, CUstream_st* stream, const MissScope& scope) {
   const auto validate_for = [&](const auto& each) {
     validate_workspace(each, workspace, workspace_bytes_);
   };
@@ -87,7 +87,7 @@ void PreparedCall::run(const Workspace& workspace, CUstream_st* stream) {
                           std::ranges::for_each(groups, validate_for);
                         }},
              work_);
-  throw_if_missed();
+  throw_if_missed(scope);
   if (program_.empty()) return;
   if (workspace_bytes_ > 0) {
     relocate(program_, execution_.workspace.data, workspace.data, workspace_bytes_);
@@ -97,8 +97,8 @@ void PreparedCall::run(const Workspace& workspace, CUstream_st* stream) {
 
   const gpu::CurrentDevice current(execution_.device.gpu);
   check_first_use(program_);
-  execute(program_, execution_);
-  if (execution_.device.is_cpu()) throw_if_missed();
+  execute(program_, execution_, scope);
+  if (execution_.device.is_cpu()) throw_if_missed(scope);
 }
 
 void run(const Work& work, const Execution& execution, const Overrides& overrides) {

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "program/lowering.hpp"
+#include "runtime/misses.hpp"
 
 namespace tilepipe {
 
@@ -25,7 +26,7 @@ class PreparedCall {
   [[nodiscard]] const Program& program() const { return program_; }
   [[nodiscard]] const Route& route() const { return route_; }
 
-  void run(const Workspace& workspace, CUstream_st* stream);
+  void run(const Workspace& workspace, CUstream_st* stream, const MissScope& scope = {});
 
  private:
   Work work_;

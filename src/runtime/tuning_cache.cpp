@@ -132,6 +132,7 @@ void TuningCache::remember(const CacheEntry& winner) {
     return serves(old, winner.gpu, winner.dtype, winner.shape, winner.kernel);
   });
   known.push_back(winner);
+  ++revision_;
 }
 
 std::vector<fs::path> cache_files(const fs::path& directory) {

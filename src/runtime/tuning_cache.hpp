@@ -1,6 +1,7 @@
 // The tuner's winners, kept in memory and as one small JSON file each.
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <optional>
 #include <shared_mutex>
@@ -49,6 +50,9 @@ class TuningCache {
   /// For each entry that was skipped, its file and why.
   [[nodiscard]] const std::vector<std::string>& skipped() const { return skipped_; }
 
+  /// It grows whenever find() may give another answer.
+  [[nodiscard]] std::uint64_t revision() const { return revision_; }
+
   struct Saved {
     std::filesystem::path file;  ///< Empty if it could not be written.
     std::string error;           ///< Why not.
@@ -68,6 +72,7 @@ class TuningCache {
   std::vector<std::string> skipped_;
   mutable std::shared_mutex mutex_;
   std::unordered_map<ChainShape, std::vector<CacheEntry>, ChainShapeHash> winners_;
+  std::atomic<std::uint64_t> revision_ = 0;
 };
 
 /// The files of a directory that are named as entries.

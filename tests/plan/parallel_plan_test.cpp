@@ -121,11 +121,17 @@ class Follower {
       values.clear();
       const int block = block_k(plan_.shape.main_loop());
       EXPECT_EQ(shard.inputs.begin % block, 0);
-      for (const Span& span : shard.outputs) {
-        EXPECT_EQ(span.begin % block, 0);
-        values.resize(round_up(values.size(), block));
-        for (std::int64_t i = span.begin; i < span.end; ++i)
-          values.push_back({shard.layer, i, shard.inputs.size()});
+      EXPECT_EQ(product.outputs.begin % block, 0);
+      EXPECT_TRUE(shard.outputs.begin <= product.outputs.begin &&
+                  product.outputs.end <= shard.outputs.end);
+      for (std::int64_t i = product.outputs.begin; i < product.outputs.end; ++i)
+        values.push_back({shard.layer, i, shard.inputs.size()});
+      if (&product == &step.products.back() && step.kind == Step::Kind::kSummed &&
+          product.finishes) {
+        for (const Shard& other : plan_.shards) {
+          if (other.layer != shard.layer || other.device == shard.device) continue;
+          for (Content& each : values) each.inputs += other.inputs.size();
+        }
       }
       if (&product == &step.products.back()) add_all(values, step);
       if (product.finishes) finish(values);
@@ -218,6 +224,7 @@ TEST(ParallelPlan, EveryColumnIsComputedOnceAndWaitsOnlyOnEarlierSteps) {
   const auto one_of = [&](std::initializer_list<int> values) {
     return values.begin()[random() % values.size()];
   };
+  int summed_plans = 0;
   for (int round = 0; round < 400 && !HasFailure(); ++round) {
     ChainShape shape{.layer_count = one_of({1, 2, 2, 2, 3, 4, 8})};
     const auto width = [&] {
@@ -240,8 +247,16 @@ TEST(ParallelPlan, EveryColumnIsComputedOnceAndWaitsOnlyOnEarlierSteps) {
       follower.follow();
       follower.expect_outputs();
       expect_runnable(make_parallel_plan(shape, topology, strategy, 3));
+      if (!plan.for_few_tokens) continue;
+      ++summed_plans;
+      Follower of_few(*plan.for_few_tokens);
+      of_few.follow();
+      of_few.expect_outputs();
+      EXPECT_TRUE(std::ranges::is_permutation(plan.for_few_tokens->shards, plan.shards));
+      EXPECT_EQ(plan.for_few_tokens->steps.back().device, 0) << "it waits for the others";
     }
   }
+  EXPECT_GT(summed_plans, 20);
 }
 
 TEST(ParallelPlan, AGatedBlockIsLevelledAndHeldOnce) {
@@ -250,8 +265,8 @@ TEST(ParallelPlan, AGatedBlockIsLevelledAndHeldOnce) {
     for (const int devices : {2, 4, 8}) {
       std::map<int, double> weights;
       for (const Shard& shard : make_parallel_plan(shape, {devices}, strategy).shards) {
-        weights[shard.device] +=
-            static_cast<double>(shard.rows() * shard.inputs.size() * (shard.layer == 0 ? 2 : 1));
+        weights[shard.device] += static_cast<double>(shard.outputs.size() * shard.inputs.size() *
+                                                     (shard.layer == 0 ? 2 : 1));
       }
       ASSERT_EQ(weights.size(), devices);
       const double share = 3.0 * 4096 * 14336 / devices;

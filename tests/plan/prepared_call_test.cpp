@@ -8,6 +8,7 @@
 
 #include "measure/random_block.hpp"
 #include "measure/reference.hpp"
+#include "program/recent_call.hpp"
 #include "tilepipe/errors.hpp"
 
 namespace tilepipe {
@@ -36,6 +37,45 @@ TEST(PreparedCall, RunsAgainInAnotherWorkspace) {
     }
     EXPECT_THROW(call.run({first, call.workspace_bytes() - 1}, nullptr), InvalidArgument);
   }
+}
+
+TEST(RecentCall, IsLoweredAgainIfAnythingDiffers) {
+  const RandomBlock block(Device::cpu(),
+                          {.shape = mlp_shape(9, 136, 264, Activation::kSilu, true)});
+  const Chain chain = block.chain(0, 9);
+  // The new one is made before the old one is freed, so their addresses differ.
+  const auto address_of = [](const Chain& given, const Options& options = {}) {
+    return &RecentCall(given, {.options = options}).prepared();
+  };
+  const PreparedCall* first = address_of(chain);
+  EXPECT_EQ(address_of(Chain(chain)), first);
+  EXPECT_NE(address_of(chain, {.max_sms = 1}), first);
+
+  const std::vector<void (*)(Chain&)> changes{
+      [](Chain& each) { each.dtype = DType::kFloat16; },
+      [](Chain& each) { each.x.rows = each.out.rows = 8; },
+      [](Chain& each) { each.residual = each.x; },
+      [](Chain& each) {
+        each.norm = Norm{{each.x.data, each.x.columns}};
+      },
+      [](Chain& each) { each.layers()[0].activation = Activation::kRelu; },
+      [](Chain& each) { each.layers()[0].clamp.limit = 7; },
+      [](Chain& each) {
+        each.layers()[1].bias = {each.x.data, each.x.columns};
+      }};
+  for (const auto change : changes) {
+    first = address_of(chain);
+    Chain other = chain;
+    change(other);
+    EXPECT_NE(address_of(other), first);
+  }
+}
+
+TEST(RecentCall, IsNotLentTwiceAtOnce) {
+  const RandomBlock block(Device::cpu(),
+                          {.shape = mlp_shape(9, 136, 264, Activation::kSilu, true)});
+  const RecentCall outer(block.chain(0, 9), {});
+  EXPECT_NE(&RecentCall(block.chain(0, 9), {}).prepared(), &outer.prepared());
 }
 
 }  // namespace

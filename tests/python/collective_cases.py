@@ -1,4 +1,4 @@
-"""What the ranks of many_ranks.py run: ParallelMoe and layer, through torch.distributed.
+"""What the ranks of many_ranks.py run: ParallelMoe and layer in a process group.
 
 All ranks draw the same random numbers, so each knows the whole problem.
 """
@@ -16,13 +16,13 @@ import torch.distributed as dist
 
 import expert_blocks as moes
 import tilepipe
-from blocks import CLAMP, assert_close, assert_same_bits, bits
+from blocks import CLAMP, assert_same_bits, bits
 from expert_layers import ROUTERS, random_expert_layer
 from experts import only_rows, rerouted
 from graphs import capture
-from layer_shards import run_of, shard_of
-from layers import PARTS, layer_reference, map_layer, random_layer, run_layer
-from tilepipe import _handshake, _parallel_moe
+from layer_shards import assert_shards_right, run_of, shard_of
+from layers import PARTS, map_layer, random_layer, run_layer
+from tilepipe import _handshake, _parallel_moe, _peers
 
 PATIENT_S, IMPATIENT_S = 60, 3
 LOST = "has lost step with the others"
@@ -68,13 +68,54 @@ class Rank:
         shard, columns = self.shard(call, **keywords)
         results = run(shard, group=self.group)
         self.assert_agreed(results[0])
-        for result, expected, own in zip(results, layer_reference(call), columns, strict=True):
-            # A few columns alone would not keep to a limit on the norm.
-            whole = expected.to(result.dtype)
-            assert result.shape == whole[:, own].shape
-            whole[:, own] = result
-            assert_close(whole, expected, slack)
+        assert_shards_right(call, results, columns, slack)
         return results
+
+
+def apart(case):
+    """With each rank as a host of its own, so that all data travels through the group."""
+
+    def run(rank):
+        with mock.patch.dict(os.environ, NCCL_HOSTID=f"tilepipe-test-host-{rank.index}"):
+            case(rank)
+
+    run.__name__ = f"{case.__name__}_apart"
+    return run
+
+
+def collectives_of(function):
+    with (
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges,
+    ):
+        function()
+    return sums.call_count + exchanges.call_count
+
+
+def ranks_of_one_host_need_no_collective(rank):
+    parallel, block = rank.experts()
+    experts = random_expert_layer(rank.device, 2, 64, 64, shared="gated")
+    calls = [
+        partial(rank.assert_layer_right, random_layer(rank.device, 5, biased=True), power=1),
+        partial(rank.assert_layer_right, experts, power=1),
+        lambda: moes.assert_matches(moes.call(parallel, block), block),
+    ]
+    for call in calls:
+        assert collectives_of(call) == (2 if rank.transport == "nccl" else 0)
+    # One rank cannot take the decode kernel, so none may.
+    options = tilepipe.Options(kernel="hopper") if rank.is_last else None
+    for _ in range(3):
+        assert collectives_of(partial(calls[0], partial(run_layer, options=options))) == 2
+        calls[0]()
+
+
+def a_failed_self_test_leaves_the_data_to_the_group(rank):
+    parallel, block = rank.experts()
+    with mock.patch.object(_peers, "_ERROR_LIMIT", 0 if rank.is_last else 1):
+        for _ in range(2):
+            call = random_layer(rank.device, 5)
+            assert collectives_of(partial(rank.assert_layer_right, call)) == 2
+            assert collectives_of(partial(moes.call, parallel, block)) == 2
 
 
 def experts_with_any_routing(rank):
@@ -208,7 +249,7 @@ def layers_of_experts(rank):
 
 
 def layers_that_one_rank_gets_wrong(rank):
-    """Each mistake comes in a first call, and in one where the others do not wait for its note."""
+    """Each mistake comes in a first call, and apart in one where the others do not wait for it."""
     last, call = rank.size - 1, random_layer(rank.device, 5, biased=True)
     shard = rank.shard(call)[0]
     fewer = {name: shard[name][:4] for name in ("x", "residual")}
@@ -233,7 +274,8 @@ def layers_that_one_rank_gets_wrong(rank):
                 rank.layer(call, **changes if rank.is_last else {})
         with pytest.raises(TypeError if rank.is_last else ValueError, match="norm is of type int"):
             rank.layer(call, **{"norm": 3} if rank.is_last else {})
-        rank.assert_layer_right(call)
+        for _ in range(2):
+            rank.assert_layer_right(call)
 
     parallel, block = rank.experts()
     other_call = partial(moes.call, parallel, block) if rank.is_last else partial(rank.layer, call)
@@ -243,8 +285,8 @@ def layers_that_one_rank_gets_wrong(rank):
 
 
 def a_rank_that_does_not_wait_learns_later(rank):
-    """As on a GPU, where a call returns before the others' notes have come."""
-    call = random_layer(rank.device, 5)
+    """As on a GPU, where a call of many tokens returns before the others' notes have come."""
+    call = random_layer(rank.device, 70)
     shard = rank.shard(call)[0]
     rank.assert_layer_right(call)
     if rank.is_last:
@@ -297,7 +339,7 @@ def compiled_layers(rank):
     for tokens in (9, 7):
         call = whole | {name: whole[name][:tokens].clone() for name in ("x", "residual")}
         rank.assert_layer_right(call, run)
-    assert rank.index or [code.count("_c10d_functional.all_reduce") for code in graphs] == [2]
+    assert rank.index or [code.count("tilepipe._layer_in_group(") for code in graphs] == [1]
     with pytest.raises(ValueError, match=r"\[7, 192\] on rank 0 and \[9, 192\]"):  # noqa: PT012
         run(rank.shard(whole if rank.index else call)[0], group=rank.group)
         tilepipe.check()
@@ -306,16 +348,26 @@ def compiled_layers(rank):
     call["block"].up.requires_grad_()
     r, _ = rank.assert_layer_right(call, compiled(backend="aot_eager", dynamic=False))
     assert_same_bits(r, rank.layer(call)[0])
+    with pytest.raises(RuntimeError, match="layer has no backward pass"):
+        r.sum().backward()
+
+    call = random_layer(rank.device, 3, 128, 512, 512, 512, recipes=["fp8_block"] * 4)
+    wide = call | {name: call[name].float() for name in ("x", "residual")}
+    with torch.autocast(rank.device, torch.bfloat16):
+        results = compiled(backend="aot_eager")(rank.shard(wide, step=128)[0], group=rank.group)
+    assert_same_bits(results[0], rank.assert_layer_right(call, step=128)[0])
 
 
 def captured_calls(rank):
     call, (parallel, block) = random_expert_layer(rank.device, 5), rank.experts()
+    if rank.transport == "gloo":  # Only what needs no collective can be captured.
+        call = random_layer(rank.device, 5)
     shard = rank.shard(call)[0]
 
     def both():
         return run_layer(shard, group=rank.group)[0], moes.call(parallel, block)
 
-    both()  # NCCL connects outside a capture.
+    both()  # The ranks connect outside a capture.
     graph, (r, y) = capture(both)
     shard["x"].normal_()
     for name in moes.TOKENS:
@@ -347,7 +399,7 @@ def an_absent_rank(rank, options=None):
 def a_rank_that_fails_within_a_call(rank):
     parallel, block = rank.experts()
     if rank.is_last:
-        no_memory = mock.patch.object(_parallel_moe._RowLayout, "pack", side_effect=MemoryError)
+        no_memory = mock.patch.object(_parallel_moe, "may_have_peers", side_effect=MemoryError)
         with no_memory, pytest.raises(MemoryError):
             moes.call(parallel, block)
     assert_lost(rank, partial(moes.call, parallel, block))
@@ -368,7 +420,8 @@ def cases_for(transport):
     on_each = [
         experts_with_any_routing,
         sharded_experts_are_read_in_place,
-        a_token_travels_once_to_each_of_its_ranks,
+        apart(a_token_travels_once_to_each_of_its_ranks),
+        ranks_of_one_host_need_no_collective,
         dense_layers,
         layers_of_experts,
     ]
@@ -382,12 +435,24 @@ def cases_for(transport):
         experts_in_every_format,
         layers_in_every_format,
         a_rank_that_does_not_wait_learns_later,
+        a_failed_self_test_leaves_the_data_to_the_group,
         a_late_rank,
         layers_under_autograd_and_autocast,
         compiled_layers,
         a_rank_that_fails_within_a_call,
-        *[captured_calls] * (transport == "nccl"),
+        *[captured_calls] * (transport != "cpu"),
     ]
+    if transport == "cpu":
+        on_two += map(
+            apart,
+            [
+                experts_with_any_routing,
+                experts_in_every_format,
+                dense_layers,
+                layers_of_experts,
+                layers_that_one_rank_gets_wrong,
+            ],
+        )
     cases += [(2, case) for case in on_two]
     named = {f"{case.__name__}-{size}": (size, case, PATIENT_S) for size, case in cases}
     hasty = partial(an_absent_rank, options=tilepipe.Options(timeout_s=1))

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 import torch
 
-from layers import projections_of
+from blocks import assert_close
+from layers import layer_reference, projections_of
 from tilepipe import Linear, Mlp
 
 
-def run_of(size, index, count, step=1):
-    """Later ranks get more, and with eight of them the first may get nothing."""
-    begin, end = (size // step * place**2 // count**2 * step for place in (index, index + 1))
+def run_of(size, index, count, step=1, power=2):
+    """Unless `power` is 1, later ranks get more, and with eight the first may get nothing."""
+    begin, end = (
+        size // step * place**power // count**power * step for place in (index, index + 1)
+    )
     return slice(begin, size if index == count - 1 else end)
 
 
@@ -35,9 +38,9 @@ def _narrow_experts(moe, *place):
     return replace(moe, **cut, down=moe.down[:, :, columns])
 
 
-def _own_experts(moe, index, count, _step):
+def _own_experts(moe, index, count, _step, power):
     experts = len(moe.down)
-    own = run_of(experts, index, count)
+    own = run_of(experts, index, count, 1, power)
     expert_map = torch.full([experts], -1, dtype=torch.int32, device=moe.down.device)
     expert_map[own] = torch.arange(own.stop - own.start).to(expert_map)
     stacks = ("gate_up", "down", "gate_up_bias", "down_bias")
@@ -45,9 +48,9 @@ def _own_experts(moe, index, count, _step):
     return replace(moe, **cut, expert_map=expert_map)
 
 
-def shard_of(call, index, count, *, step=1, by_map=False):
+def shard_of(call, index, count, *, step=1, power=2, by_map=False):
     """The rank's call, and its columns of each of [r, *y]."""
-    place, shard, block = (index, count, step), dict(call), call["block"]
+    place, shard, block = (index, count, step, power), dict(call), call["block"]
     if out_proj := call.get("out_proj"):
         columns = run_of(call["x"].size(-1), *place)
         shard["x"] = call["x"][..., columns]
@@ -63,3 +66,12 @@ def shard_of(call, index, count, *, step=1, by_map=False):
     if cut:
         shard["next_proj"] = tuple(cut) if isinstance(call["next_proj"], tuple) else cut[0]
     return shard, [slice(None), *(rows or [slice(None)] * ("next_norm" in call))]
+
+
+def assert_shards_right(call, results, columns, slack=1.0):
+    for result, expected, own in zip(results, layer_reference(call), columns, strict=True):
+        # A few columns alone would not keep to a limit on the norm.
+        whole = expected.to(result.dtype)
+        assert result.shape == whole[:, own].shape
+        whole[:, own] = result
+        assert_close(whole, expected, slack)

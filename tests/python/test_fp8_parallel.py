@@ -60,9 +60,9 @@ def test_odd_widths_in_fp16_between_separate_memories(tiled_device, strategy, re
 
 @each_strategy
 def test_six_blocks_of_scales_on_four_devices_match_one_device(tiled_device, strategy):
-    problem = fp8_mlp(tiled_device, "fp8_block", 20, 256, 768)
+    problem = fp8_mlp(tiled_device, "fp8_block", 40, 256, 768)
     block = build(problem, strategy, 4)
-    widths = {size for step in block.steps(20) for layer in step.layers for size in layer[:2]}
+    widths = {size for step in block.steps(40) for layer in step.layers for size in layer[:2]}
     assert all(width % 128 == 0 for width in widths), widths
     # The decode kernel would not round the activations, as the parallel block does.
     alone = tilepipe.mlp(**problem, options=tilepipe.Options(kernel="hopper")).double()

@@ -52,13 +52,14 @@ def test_results_are_added_in_fp32_in_the_order_of_the_devices(tiled_device):
 
 
 def test_a_token_reaches_each_of_its_devices_once(monkeypatch):
-    block = random_experts("cpu", 30, experts=8, top_k=4)
+    """More than eight devices take the way of separate GPUs."""
+    block = random_experts("cpu", 30, experts=18, top_k=4)
     arrived = []
     monkeypatch.setattr(
         _parallel_moe, "moe", lambda x, **rest: arrived.append(x) or tilepipe.moe(x, **rest)
     )
-    call(build(block, devices=["cpu"] * 4), block)
-    for index, x in zip(range(4), arrived, strict=True):
+    assert_matches(call(build(block, devices=["cpu"] * 9), block), block)
+    for index, x in zip(range(9), arrived, strict=True):
         assert_same_bits(x, block["x"][(block["expert_ids"] // 2 == index).any(1)])
 
 

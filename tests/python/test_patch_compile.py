@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import tilepipe
 from backends import require_decode_kernel
-from tilepipe import _core, _layer
+from tilepipe import _core, _layer_fields
 from tiny_models import HIDDEN, difference, make_model, random_text, randomize
 
 pytestmark = pytest.mark.slow
@@ -39,7 +39,7 @@ def device(device):
 def launches():
     """For each operator that reaches the extension: "mlp", or a layer's parts and projections."""
     found, real = [], _core.Call
-    names = [each.name for each in _layer.LAYER.schema.first]
+    names = [each.name for each in _layer_fields.LAYER.schema.first]
 
     def call(signature, values, options):
         given = dict(zip(names, values, strict=False))

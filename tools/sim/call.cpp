@@ -17,6 +17,7 @@ std::string_view name_of(Kind kind) {
   switch (kind) {
     case Kind::kFused: return "fused";
     case Kind::kLibrary: return "cublaslt";
+    case Kind::kSummed: return "summed";
     case Kind::kSum: return "sum";
     case Kind::kCopy: return "copy";
     case Kind::kAllReduce: break;
@@ -231,6 +232,7 @@ class Call {
 
   Kernel fused_kernel(const Step& step) {
     Kernel kernel{step.device, shape_of(plan_, step, tokens_)};
+    kernel.takes_turns = conditions_.takes_turns && step.kind == Kind::kFused;
     for (const Product& product : step.products) {
       StageWiring& wiring = kernel.stages.emplace_back();
       wiring.layer = plan_.shards[product.shard].layer;

@@ -14,6 +14,7 @@ struct Conditions {
   Machine machine;
   Devices devices = {};
   Power power = Power::kSustained;
+  bool takes_turns = true;  ///< False shows what a producer would lose without link_turn_ns().
 };
 
 struct CallTimes {

@@ -74,6 +74,7 @@ Process Launch::run_cluster(int cluster) {
   Node& node = world_.node;
   // Loads and the power limit bridge an epilogue, so its time is spread over the next main loop.
   double epilogue_end_us = 0;
+  bool has_had_turn = !kernel_.takes_turns;
   while (next_ticket_ < schedule_.ticket_count) {
     Tiles tiles{};
     for (int rank = 0; rank < schedule_.cluster_size; ++rank) {
@@ -119,6 +120,10 @@ Process Launch::run_cluster(int cluster) {
     const double summed_us = engine.now_us();
     epilogue_end_us = summed_us + epilogue_us(work);
     co_await storing_[cluster].wait();
+    if (const double wait_us = has_had_turn ? 0 : turn_us(tiles); wait_us > 0) {
+      has_had_turn = true;
+      co_await engine.sleep(cluster * schedule_.cluster_size * wait_us);
+    }
     send(tiles, 1 - buffered_share(work), busy);
     co_await busy.wait();
     record(cluster, work, "held_by_link", summed_us);
@@ -224,6 +229,17 @@ double Launch::epilogue_us(const Task& work) const {
   const double addends = added_bytes(work) > 0 ? static_cast<double>(kernel_.addends.size()) : 0;
   return cost.output_us + work.split * cost.partial_load_us + addends * machine.load_us +
          transfer_us(added_bytes(work) + further_copies, machine.sm_load_gb_per_s);
+}
+
+double Launch::turn_us(const Tiles& tiles) const {
+  bool crosses_link = false;
+  for_each_delivery(tiles, [&](const Destination& to, const Task&, const Span&) {
+    crosses_link |= world_.node.is_remote(kernel_.device, to.device);
+  });
+  const Machine& machine = world_.node.device();
+  return crosses_link
+             ? link_turn_ns(schedule_, tiles[0].stage, machine.sms, link_gb_per_s(machine)) / 1e3
+             : 0;
 }
 
 double Launch::buffered_share(const Task& work) const {

@@ -50,6 +50,7 @@ struct Kernel {
   ChainShape shape = {};
   std::vector<StageWiring> stages = {};
   std::vector<FlagView> addends = {};
+  bool takes_turns = false;  ///< As link_turn_ns() says.
 };
 
 /// It must outlive the engine's run: its last signals are still on their way when it ends.
@@ -78,6 +79,8 @@ class Launch {
   [[nodiscard]] double delivered_bytes(const Task& work) const;
   [[nodiscard]] double added_bytes(const Task& work) const;
   [[nodiscard]] double epilogue_us(const Task& work) const;
+  /// Zero if the tiles cross no link.
+  [[nodiscard]] double turn_us(const Tiles& tiles) const;
   /// The share of a tile that waits in shared memory while the math warps go on.
   [[nodiscard]] double buffered_share(const Task& work) const;
   /// Calls visit(destination, work, columns) for each part of the finished tiles that one takes.

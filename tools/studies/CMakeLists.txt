@@ -3,9 +3,9 @@ tilepipe_join_cuda_files(study_kernels arrays.cu probes.cu threads.cu memory.cu 
                          window.cu ladder.cu fusion.cu)
 
 add_library(tilepipe_studies STATIC ${study_kernels} baselines.cpp counters.cpp findings.cpp lab.cpp
-                                    machine.cpp $<TARGET_OBJECTS:tilepipe_spilling_study>)
+                                    link.cpp machine.cpp $<TARGET_OBJECTS:tilepipe_spilling_study>)
 # Like the library, the command then starts without a driver or cuBLAS.
-target_link_libraries(tilepipe_studies PRIVATE tilepipe_internal CUDA::cudart_static)
+target_link_libraries(tilepipe_studies PRIVATE tilepipe_internal tilepipe_sim CUDA::cudart_static)
 target_compile_options(tilepipe_studies PRIVATE $<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O1>)
 
 # It leaves out tilepipe_settings, which makes spills errors: this kernel is there to show one.

@@ -23,6 +23,7 @@ constexpr std::array<std::pair<std::string_view, void (*)(Lab&)>, kTopics.size()
     {"window", study_window},
     {"ladder", study_ladder},
     {"fusion", study_fusion},
+    {"link", study_link},
     {"machine", study_machine},
 }};
 

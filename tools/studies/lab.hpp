@@ -74,6 +74,7 @@ void study_warps(Lab& lab);
 void study_window(Lab& lab);
 void study_ladder(Lab& lab);
 void study_fusion(Lab& lab);
+void study_link(Lab& lab);
 void study_machine(Lab& lab);
 
 }  // namespace tilepipe::studies

@@ -16,13 +16,14 @@ struct Topic {
   const char* summary;
 };
 
-inline constexpr std::array<Topic, 7> kTopics{{
+inline constexpr std::array<Topic, 8> kTopics{{
     {"threads", "One matrix product on one thread, and on up to all that fit"},
     {"memory", "Latency and bandwidth of each level, strides, host copies and bank conflicts"},
     {"warps", "Divergent branches; sums and scans by shuffles and in shared memory"},
     {"window", "A sliding-window sum, with and without a shared-memory tile"},
     {"ladder", "One GEMM, a step at a time, from the CPU to the library's kernel"},
     {"fusion", "An MLP block unfused, fused and pipelined, in FP32, BF16 and FP8"},
+    {"link", "A producer whose tiles cross PCIe to the CPU: their order, and what the link costs"},
     {"machine", "Measures a machine file for the planner and the simulator"},
 }};
 

@@ -90,6 +90,10 @@ void run(const Action& action) {
             if (each.barrier.own != nullptr) pass_barrier(each.barrier);
             add_up(each.sum);
           },
+          [](const SharedChoices& each) {
+            for (int slot = 0; slot < each.slots(); ++slot)
+              each.share(slot, [&](std::uint16_t bits) { return to_float(each.dtype, bits); });
+          },
           [](const Exit& each) { leave(each); },
           [](const DriverCopy& each) { copy(each.copy); },
           [](const Fill& each) { std::ranges::fill(each.words, each.value); },

@@ -55,6 +55,35 @@ class DecodeTile {
     }
   }
 
+  /// Replaces the product with its sum over the devices.
+  void add_up(const PeerSums& peers, bool is_poisoned, const MissReport& report) {
+    const PeerSum sum(peers, stage_.peer_sum);
+    is_poisoned |= sum.is_lost();
+    const Eigen::Index last = accumulators_.rows() - 1;
+    const auto for_each_pair = [&](const auto& visit) {
+      for (int token = 0; token <= last; token += 2) {
+        for (int i = 0; i < columns_; ++i) {
+          visit(token / 2 * tiling_.outputs + first_column_ + i, i, accumulators_(token, i),
+                accumulators_(std::min<Eigen::Index>(token + 1, last), i));
+        }
+      }
+    };
+    std::vector<std::uint64_t> words;
+    for_each_pair([&](int place, int i, float first, float second) {
+      const float bias = is_poisoned ? NAN : value_at(as_row(peers.biases[stage_.peer_sum]), 0, i);
+      words.push_back(sum.send(place, {first + bias, second + bias}));
+    });
+    if (peers.inboxes[peers.device] == nullptr) return;
+    auto own = words.begin();
+    for_each_pair([&](int place, int i, float& first, float& second) {
+      const PeerSum::Pair total = sum.receive(place, *own++, [&](std::uint32_t epoch) {
+        report((first_column_ + i) / kLinkColumns, epoch);
+      });
+      second = total.second;
+      first = total.first;
+    });
+  }
+
   void store(int token, bool is_poisoned) const {
     const AddNorm& stream = stage_.stream;
     std::vector<float> values(columns_, std::numeric_limits<float>::quiet_NaN());
@@ -224,6 +253,7 @@ class DecodeWorker {
     std::optional<DecodeTile> tile;
     if (first.kind == StageKind::kGemm) multiply(tile.emplace(request_, active_, first), ticket);
     await_columns(first, stage.source, INT_MAX);
+    if (tile && request_.stages[first.stage].peer_sum >= 0) add_up(*tile, first);
     record_.multiplied_ns = record_.reduced_ns = now_ns();
     if (probe_.delays(first.stage, ticket))
       std::this_thread::sleep_for(std::chrono::nanoseconds(probe_.delay_ns));
@@ -243,6 +273,16 @@ class DecodeWorker {
       const int flag = published_flag(schedule_, work);
       if (flag >= 0 && ticket != probe_.dropped_ticket) publish(slot_.flags[flag], epoch_);
     }
+  }
+
+  void add_up(DecodeTile& tile, const Task& work) const {
+    const PeerSums& peers = *request_.peers;
+    tile.add_up(peers, is_poisoned_, [&](int block, std::uint32_t epoch) {
+      const auto lock = lock_miss_records();
+      record_link_miss(*request_.miss_record, peers.device, work, block, epoch, 0);
+    });
+    const auto lock = lock_miss_records();
+    end_parts(peers, schedule_.owners, *request_.miss_record);
   }
 
   void multiply(DecodeTile& tile, int ticket) {

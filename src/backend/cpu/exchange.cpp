@@ -1,7 +1,5 @@
 #include "backend/cpu/exchange.hpp"
 
-#include <span>
-
 #include "backend/cpu/backend.hpp"
 #include "core/activation.hpp"
 #include "core/number_format.hpp"
@@ -43,12 +41,16 @@ void add_up(const Sum& sum) {
   for (std::int64_t row = 0; row < sum.targets[0].rows; ++row) {
     for (std::int64_t column = 0; column < sum.targets[0].columns; ++column) {
       float value = start;
-      for (const ConstMatrix& addend : std::span(sum.addends, sum.addend_count)) {
-        value += value_at(addend.data, row * addend.row_stride + column);
+      for (int i = 0; i < sum.addend_count; ++i) {
+        const ConstMatrix& addend = sum.addends[i];
+        const bool takes_part = (mask_of(sum.addend_masks, row) >> i & 1) != 0;
+        value += takes_part ? value_at(addend.data, row * addend.row_stride + column) : 0;
       }
       if (sum.bias != nullptr) value += value_at(sum.bias, column);
       const std::uint16_t result = from_float(sum.dtype, activate(sum.activation, value));
-      for (const Matrix& target : std::span(sum.targets, sum.target_count)) {
+      for (int i = 0; i < sum.target_count; ++i) {
+        if ((mask_of(sum.target_masks, row) >> i & 1) == 0) continue;
+        const Matrix& target = sum.targets[i];
         static_cast<std::uint16_t*>(target.data)[row * target.row_stride + column] = result;
       }
     }

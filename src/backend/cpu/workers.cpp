@@ -11,8 +11,6 @@
 namespace tilepipe::cpu {
 namespace {
 
-std::mutex miss_mutex;  // The devices of a parallel call share one record.
-
 /// A calling thread's signal state. As on a GPU, it carries over from one launch to the next.
 class ThreadSignals {
  public:
@@ -63,6 +61,11 @@ void run_workers(const Launch& launch, const TicketRules& rules, int flag_count,
   }
 }
 
+std::unique_lock<std::mutex> lock_miss_records() {
+  static std::mutex mutex;
+  return std::unique_lock(mutex);
+}
+
 bool await_flags(const Deadline& deadline, std::uint32_t* flags, FlagRange range,
                  std::uint32_t epoch, const MissReport& report, TaskRecord& record) {
   const std::uint64_t start_ns = now_ns();
@@ -70,7 +73,7 @@ bool await_flags(const Deadline& deadline, std::uint32_t* flags, FlagRange range
     const WaitResult result = await(
         deadline, [&] { return observe(flags[flag]) == epoch; }, std::identity());
     if (result == WaitResult::kTimedOut) {
-      const std::scoped_lock lock(miss_mutex);
+      const auto lock = lock_miss_records();
       report(flag, observe(flags[flag]));
     }
     if (result != WaitResult::kReady) return false;

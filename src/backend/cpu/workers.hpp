@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <mutex>
 
 #include "plan/launch_request.hpp"
 #include "plan/tickets.hpp"
@@ -16,6 +17,9 @@ using WorkerFunction = std::function<void(int thread, const SignalSlot&, const T
 /// left.
 void run_workers(const Launch& launch, const TicketRules& rules, int flag_count,
                  const WorkerFunction& run);
+
+/// The devices of a parallel call share one record.
+std::unique_lock<std::mutex> lock_miss_records();
 
 using MissReport = std::function<void(int flag, std::uint32_t seen)>;
 

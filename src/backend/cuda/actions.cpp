@@ -77,6 +77,9 @@ void run(const Action& action, const Execution& execution) {
             require(kernels::launch_sum(each.sum, each.barrier, allowed_sms(execution), stream),
                     "launching a sum");
           },
+          [&](const SharedChoices& each) {
+            require(kernels::launch_sharing(each, stream), "sending the routing");
+          },
           [&](const Exit& each) {
             require(kernels::launch_exit(each, stream), "ending a parallel call");
           },

@@ -108,6 +108,7 @@ const void* load_decode_kernel(const DecodeLaunch& request) {
 void describe_operands(const DecodeLaunch& request, decode::Parameters& parameters) {
   parameters.schedule = request.schedule;
   parameters.probe = request.probe.value_or(Probe{});
+  if (request.peers) parameters.peers = *request.peers;
   std::uint8_t gemms = 0;
   for (int index = 0; index < request.schedule.stage_count; ++index) {
     const DecodeStage& stage = request.stages[index];
@@ -120,6 +121,7 @@ void describe_operands(const DecodeLaunch& request, decode::Parameters& paramete
                                 .input_eps = stage.input_norm.eps,
                                 .activation = layer.activation,
                                 .maps = gemms,
+                                .peer_sum = static_cast<std::int8_t>(stage.peer_sum),
                                 .chooses = stage.chooses,
                                 .gives_logits = stage.gives_logits,
                                 .has_shared_gate = stage.has_shared_gate};

@@ -8,6 +8,7 @@
 #include "backend/cuda/group_scales.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "backend/cuda/tensor_map.hpp"
+#include "backend/gpus.hpp"
 #include "tilepipe/errors.hpp"
 
 namespace tilepipe::gpu {
@@ -188,12 +189,16 @@ void describe_links(const LaunchRequest& request, hopper::LinkParameters& target
                                  outlet.scales};
     }
     const Inlet& inlet = links.stages[index].input;
-    target.stages[index] = {inlet.flags,
-                            static_cast<int>(ceil_div(inlet.values.columns, kLinkColumns)),
-                            request.bound.inlet(index) != nullptr,
-                            has_flags,
-                            first,
-                            count};
+    target.stages[index] = {
+        inlet.flags,
+        static_cast<int>(ceil_div(inlet.values.columns, kLinkColumns)),
+        links.stages[index].crosses_link
+            ? link_turn_ns(schedule, index, allowed_sms(request.execution), links.link_gb_per_s)
+            : 0,
+        request.bound.inlet(index) != nullptr,
+        has_flags,
+        first,
+        count};
   }
   const ChunkShape chunk(schedule, schedule.stages[schedule.stage_count - 1]);
   for (std::size_t index = 0; index < links.addends.size(); ++index) {

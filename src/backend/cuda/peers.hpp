@@ -21,6 +21,8 @@ Uuid uuid_of(int ordinal);
 std::optional<int> find_by_uuid(const Uuid& uuid);
 
 Reach reach_of(int from, int to);
+/// For a GPU that CUDA_VISIBLE_DEVICES hides. CUDA IPC reaches it all the same.
+Reach reach_by_uuid(const Uuid& from, const Uuid& to);
 void enable_peer_access(int from, int to);
 /// Pool and virtual memory stay out of the peers' reach even once their access is enabled.
 bool is_open_to_peers(const void* data);

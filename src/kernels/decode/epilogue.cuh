@@ -4,6 +4,7 @@
 
 #include "kernels/common/probe.cuh"
 #include "kernels/decode/tile_epilogue.cuh"
+#include "kernels/decode/tile_sum.cuh"
 
 namespace tilepipe::kernels::decode {
 
@@ -36,6 +37,7 @@ TILEPIPE_DEVICE void run_epilogue_warp(const Block& block, int warp) {
   TokenShares<Block> shares;
   block.for_each_task([&](const Assignment& next) {
     const Task& work = next.task;
+    const bool is_summed = work.is_finisher && parameters.stages[work.stage].peer_sum >= 0;
     if (!work.is_finisher) {
       next.slot.wait(shared.input_seen);
     } else if (work.kind == StageKind::kGemm) {
@@ -44,6 +46,7 @@ TILEPIPE_DEVICE void run_epilogue_warp(const Block& block, int warp) {
                                                 (schedule.cluster_size - 1));
       __syncwarp();
       TaskRecord* record = ptx::pinned(thread == 0 ? block.record(next.ticket) : nullptr);
+      if (is_summed) TileSum(block, work, thread).send([&] { shared.partials_filled.wait(tiles); });
       TileEpilogue epilogue(block, work, thread);
       next.slot.wait(shared.input_seen);
       epilogue.fetch_residual();
@@ -54,6 +57,7 @@ TILEPIPE_DEVICE void run_epilogue_warp(const Block& block, int warp) {
         if (has_shares(block, work)) shares.find(block, work, thread);
       }
       delay_if_probed(parameters.probe, work.stage, next.ticket);
+      if (is_summed) TileSum(block, work, thread).receive();
       epilogue.run(has_input_norm, block.is_poisoned(), [&] {
         shared.partials_filled.wait(tiles);
         mark(record, &TaskRecord::reduced_ns);
@@ -69,6 +73,8 @@ TILEPIPE_DEVICE void run_epilogue_warp(const Block& block, int warp) {
     shared.partials_released.arrive_in(
         block.lane & (schedule.cluster_size - 1),
         work.is_finisher && work.kind == StageKind::kGemm && block.lane < schedule.cluster_size);
+    if (is_summed && thread == 0) end_parts(parameters.peers, 1, *parameters.missed_deadline);
+    __syncwarp();
   });
 }
 

@@ -109,9 +109,10 @@ __global__ __launch_bounds__(kThreads, 1) void decode_kernel(
     ptx::grow_registers<kMathRegisters>();
     run_math_warp(block, warp - kFirstMathWarp);
   } else {
-    // With the 4-bit loop, a rank that all roles share no longer fits in a uniform register.
+    // With the 4-bit loop or experts, a rank that all roles share no longer fits in a uniform
+    // register.
     auto own = block;
-    if constexpr (kHasFourBits) own.rank = ptx::uniform_by_reduction(block.rank);
+    if constexpr (kHasFourBits || kHasExperts) own.rank = ptx::uniform_by_reduction(block.rank);
     run_epilogue_warp(own, warp - kFirstEpilogueWarp);
   }
 }

@@ -12,6 +12,7 @@
 #include "kernels/common/stream_operands.hpp"
 #include "plan/decode_experts.hpp"
 #include "plan/missed_deadline.hpp"
+#include "plan/peer_sums.hpp"
 #include "plan/probe.hpp"
 #include "plan/tickets.hpp"
 
@@ -44,6 +45,7 @@ struct StageOperands {
   Activation activation;
   std::uint8_t maps;  ///< Its place among the GEMMs.
   // As in DecodeStage.
+  std::int8_t peer_sum;
   bool chooses : 1;
   bool gives_logits : 1;
   bool has_shared_gate : 1;
@@ -72,6 +74,7 @@ struct Parameters {
   CUtensorMap gate_map;
   StageMaps maps[kMaxLayers];
   // NOLINTEND(modernize-avoid-c-arrays)
+  PeerSums peers;
 };
 
 /// Where an expert's biases and scales lie, from those of the first.

@@ -138,6 +138,9 @@ struct Block {
   TILEPIPE_DEVICE bool skips_waits() const {
     return config.is_instrumented && parameters.probe.skip_waits;
   }
+  TILEPIPE_DEVICE Omission omission() const {
+    return config.is_instrumented ? parameters.probe.omission : Omission::kNothing;
+  }
   TILEPIPE_DEVICE bool drops(int ticket) const {
     return config.is_instrumented && ticket == parameters.probe.dropped_ticket;
   }

@@ -76,6 +76,7 @@ struct TensorMaps {
 struct LinkedStage {
   LinkFlags input_flags;
   int input_flag_count;  ///< In one row of tiles.
+  int turn_ns;           ///< From link_turn_ns().
   bool has_inlet;
   bool has_outlet_flags;
   std::uint8_t first_outlet;

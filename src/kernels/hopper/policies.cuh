@@ -101,6 +101,8 @@ struct OperationDefaults {
                                        auto store) const {
     store(own, 0);
   }
+  /// Before a tile's first store, until it has once returned true.
+  TILEPIPE_DEVICE bool await_turn(const Tile&) const { return true; }
   /// `flag` is the tile's in this launch, or -1.
   TILEPIPE_DEVICE void publish_tile(const Tile& tile, int flag, std::uint32_t epoch) const {
     if (flag < 0) return;

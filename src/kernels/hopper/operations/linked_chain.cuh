@@ -72,6 +72,13 @@ class LinkedChainOperation : public ChainOperation {
   TILEPIPE_DEVICE void prefetch_output_maps(const Tile& tile) const {
     if (!has_outlets(tile)) ChainOperation::prefetch_output_maps(tile);
   }
+  TILEPIPE_DEVICE bool await_turn(const Tile& tile) const {
+    if (stage(tile).turn_ns == 0) return false;
+    const auto start_ns = static_cast<std::uint32_t>(now_ns());
+    while (static_cast<std::uint32_t>(now_ns()) - start_ns < blockIdx.x * stage(tile).turn_ns)
+      __nanosleep(100);
+    return true;
+  }
   /// Starts one store to each of the stage's outlets that takes the chunk.
   TILEPIPE_DEVICE void store_chunk(const Tile& tile, int warpgroup, int chunk,
                                    std::uint32_t source) const {
@@ -90,9 +97,11 @@ class LinkedChainOperation : public ChainOperation {
       return ChainOperation::publish_tile(tile, own_flag, own_epoch);
     if (!stage(tile).has_outlet_flags) return;
     const std::uint32_t epoch = __ldcg(&links_.header->epoch);
-    ptx::wait_until_stores_are_done();
-    ptx::fence_global_for_tma();
-    fence_before_marks<kScope>();
+    if (tile.block.omission() != Omission::kWaitAndFences) {
+      ptx::wait_until_stores_are_done();
+      ptx::fence_global_for_tma();
+    }
+    if (tile.block.omission() == Omission::kNothing) fence_before_marks<kScope>();
     for_each_outlet(tile, [&](const LinkedOutlet& outlet, int) {
       const FlagRange blocks =
           outlet_blocks(tile.block.schedule(), tile.work, outlet.first_block, outlet.block_count);

@@ -43,6 +43,7 @@ TILEPIPE_DEVICE void run_store_warp(const Block& block, const auto& operation) {
   SharedStorage& shared = block.shared;
   TaskQueue queue(block);
   std::uint32_t chunk_count = 0;
+  bool has_had_turn = false;
   LateFlags late(block);
   for (;;) {
     const Assignment next = queue.take();
@@ -63,6 +64,7 @@ TILEPIPE_DEVICE void run_store_warp(const Block& block, const auto& operation) {
         const std::uint32_t buffer = chunk_count % block.chunk_buffers();
         shared.chunk_filled[buffer].wait(chunk_count / block.chunk_buffers());
         if (work.is_finisher) {
+          if (!has_had_turn) has_had_turn = operation.await_turn(tile);
           operation.store_chunk(tile, warpgroup, chunk, ptx::shared_address(shared.chunks[buffer]));
           ptx::end_store_group();
           ptx::wait_until_stores_have_read<1>();
