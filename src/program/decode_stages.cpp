@@ -1,5 +1,7 @@
 #include "program/decode_stages.hpp"
 
+#include <utility>
+
 #include "core/view.hpp"
 #include "program/chain_parts.hpp"
 #include "program/router_steps.hpp"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <list>
+#include <mutex>
 #include <set>
 
 #include "backend/cuda/runtime.hpp"
