@@ -1,7 +1,6 @@
 #include "arguments.hpp"
 
 #include <fmt/format.h>
-#include <nanobind/stl/string_view.h>
 
 #include <algorithm>
 

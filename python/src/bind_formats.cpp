@@ -1,5 +1,4 @@
 // The tables of weight formats and activations, so that the package need not repeat them.
-#include <nanobind/stl/string_view.h>
 
 #include "bindings.hpp"
 #include "core/activation.hpp"

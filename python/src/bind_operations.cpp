@@ -1,8 +1,4 @@
 // Options, the calls of the operations, tuning and check.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
 #include "call.hpp"

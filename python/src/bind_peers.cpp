@@ -1,9 +1,4 @@
 // What layer and ParallelMoe need to run through the peers' memory.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include <nlohmann/json.hpp>
 

@@ -1,9 +1,4 @@
 // What tilepipe._testing needs: forced plans, probes and a look at routes and steps.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include <nlohmann/json.hpp>
 

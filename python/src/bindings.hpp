@@ -1,7 +1,7 @@
 // The parts of the extension module, one to a file.
 #pragma once
 
-#include <nanobind/nanobind.h>
+#include "torch.hpp"
 
 namespace tilepipe::python {
 

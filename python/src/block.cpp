@@ -1,8 +1,6 @@
 #include "block.hpp"
 
 #include <fmt/format.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
 
 namespace tilepipe::python {
 namespace {

@@ -3,6 +3,14 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+// All conversions, since a file that lacked one would still compile, and fail when it runs.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <optional>
 #include <string>

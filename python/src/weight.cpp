@@ -1,7 +1,6 @@
 #include "weight.hpp"
 
 #include <fmt/format.h>
-#include <nanobind/stl/string_view.h>
 
 #include "core/quantized_weight.hpp"
 

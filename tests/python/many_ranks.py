@@ -25,9 +25,10 @@ def run_cases(transport, store_file, index, world):
     """Reports each case by name, and goes on after a failure."""
     faulthandler.dump_traceback_later(TIME_LIMIT_S, exit=True)
     torch.set_num_threads(1)
-    if transport != "cpu":
+    if transport == "nccl":
         # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
         os.environ["NCCL_HOSTID"] = f"tilepipe-test-host-{index}"
+    if transport != "cpu":
         torch.cuda.set_device(index % torch.cuda.device_count())
     store = dist.FileStore(store_file, world)
     dist.init_process_group("gloo", store=store, rank=index, world_size=world)

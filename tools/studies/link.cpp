@@ -102,6 +102,18 @@ double simulated_us(const Machine& machine, std::int64_t tokens, std::int64_t in
   return simulator.play(plan, tokens).device_end_us.front() - machine.launch_us;
 }
 
+/// A few SMs run at a higher clock than the whole GPU that the machine file describes. So its SMs
+/// are made as fast as they were measured to be without the link.
+void fit_clock(Machine& machine, std::int64_t tokens, std::int64_t inputs, double local_us) {
+  Machine unhindered = machine;
+  unhindered.links.value().store_gb_per_s = machine.l2_gb_per_s;
+  const double factor = simulated_us(unhindered, tokens, inputs, false) / local_us;
+  for (double* rate : {&machine.sm_tflops, &machine.sm_load_gb_per_s, &machine.sm_store_gb_per_s})
+    *rate *= factor;
+  for (double* time : {&machine.load_us, &machine.task_us, &machine.slot_us, &machine.block_us})
+    *time /= factor;
+}
+
 void time_producer(Lab& lab, const Target& host) {
   const Device device = lab.settings.device;
   const Buffer memory(device, kValueBytes + kFlagBytes);
@@ -139,11 +151,13 @@ void time_producer(Lab& lab, const Target& host) {
     };
     const std::vector<double> times =
         lab.compare_us({into(local, 0), into(host, 0), into(host, rate)});
+    if (table.rows.empty()) fit_clock(machine, tokens, inputs, times[0]);
     table.add({tokens, inputs, times[0], times[1], simulated_us(machine, tokens, inputs, false),
                times[2], simulated_us(machine, tokens, inputs, true),
                100 * (times[1] / times[0] - 1), 100 * (times[2] / times[0] - 1)});
   }
   table.say("Each SM has as much of this link as one of a whole H100 has of NVLink.");
+  table.say("The simulator's clock is fitted to the first local time, and to no time on the link.");
   table.say("Blocks that finish together all wait for the link. In turns, each has it to itself.");
 }
 
