@@ -140,6 +140,7 @@ def machine_figures(axes: Axes, tables: Tables) -> None:
 
 SMALL_PROBLEMS = ["block_each_us", "padded_to_warps_us", "batched_us"]
 HOST_COPIES = ["kernel_us", "with_pinned_us", "with_pageable_us"]
+LINK_LOSSES = ["together_loss_percent", "in_turns_loss_percent"]
 SUM_ERRORS = ["bf16_error", "fp32_error"]
 
 PANELS: dict[str, list[Callable[[Axes, Tables], None]]] = {
@@ -170,6 +171,10 @@ PANELS: dict[str, list[Callable[[Axes, Tables], None]]] = {
         Lines("Long sums", "long_sums", "terms", SUM_ERRORS, "relative error", "xy", "kind"),
     ],
     "machine": [machine_figures],
+    "link": [
+        Bars("Loss to the link", "producer", "{tokens} x {inputs}", LINK_LOSSES, "%"),
+        Bars("Flags ahead of their tiles", "order", "left out: {left_out}", ["early"], "flags"),
+    ],
 }
 
 

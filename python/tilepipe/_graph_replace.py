@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -24,6 +25,7 @@ def compute(
     part_of: PartOf[AnyStep],
     values: dict[Node, Any],
     options: Options | None = None,
+    group: ProcessGroup | None = None,
 ) -> list[Tensor]:
     """tilepipe's version of `span.results`, from real or fake values of the span's inputs."""
 
@@ -45,6 +47,7 @@ def compute(
         next_norm=part(span.next_norm),
         next_proj=tuple(map(part, span.next_proj)) or None,
         options=options,
+        group=group,
     )
     return [r] if y is None else [r, *y] if span.next_proj else [r, y]
 
@@ -60,12 +63,15 @@ def late_sources(span: Span[AnyStep]) -> list[Node]:
 
 
 def replace_span(
-    span: Span[AnyStep], part_of: PartOf[AnyStep], options: Options | None = None
+    span: Span[AnyStep],
+    part_of: PartOf[AnyStep],
+    options: Options | None = None,
+    group: ProcessGroup | None = None,
 ) -> None:
     nodes, given = span.nodes, [*span.activations, *span.weights]
 
     def call(*values: Tensor) -> list[Tensor]:
-        return compute(span, part_of, dict(zip(given, values, strict=True)), options)
+        return compute(span, part_of, dict(zip(given, values, strict=True)), options, group)
 
     # Tracing the public functions keeps the operators' schemas out of this file.
     x = value_of(span.x)

@@ -4,10 +4,12 @@ import copy
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.fx import GraphModule, Interpreter, Node
 
 from tilepipe._agreement import Declined, reason_of, require_agreement
@@ -99,13 +101,6 @@ def _probes(
         yield tokens, values
 
 
-def _run(module: GraphModule, nodes: list[Node], values: dict[Node, Any]) -> None:
-    engine = Interpreter(module, garbage_collect_values=False)
-    engine.env = values
-    for node in nodes:
-        values[node] = engine.run_node(node)
-
-
 def _is_quantized(part: object) -> bool:
     return any(isinstance(each, QuantizedTensor) for each in vars(part).values())
 
@@ -113,8 +108,10 @@ def _is_quantized(part: object) -> bool:
 class Rewriter:
     """Rewrites the graphs of one model, and compares each kind of span once."""
 
-    def __init__(self, model: nn.Module, options: Options | None = None) -> None:
-        self.owners, self._options = Owners(model), options
+    def __init__(
+        self, model: nn.Module, options: Options | None = None, group: ProcessGroup | None = None
+    ) -> None:
+        self.owners, self._options, self._group = Owners(model), options, group
         self._objections: dict[Hashable, str | None] = {}
 
     def rewrite(
@@ -125,15 +122,25 @@ class Rewriter:
         read_sizes_from_placeholders(module.graph)
         given = {node: input_of(node) for node in module.graph.nodes if node.op == "placeholder"}
         weights = {n: t for n, t in given.items() if isinstance(t, Tensor) and self.owners.of(t)}
-        calls = find_calls(module.graph, weights, self.owners, reader.is_collective)
+        calls = find_calls(module.graph, weights, self.owners, partial(self._ends_call, reader))
         with torch.no_grad():
             spans, outcomes = self._choose(module, calls, reader, given)
         # From the end, since a span's result is the next one's residual.
         for span in reversed(spans):
-            replace_span(span, _parts_by(reader), self._options)
+            replace_span(span, _parts_by(reader), self._options, self._group)
         module.graph.lint()  # type: ignore[no-untyped-call, unused-ignore]
         module.recompile()
         return module if spans else original, outcomes
+
+    def _ends_call(self, reader: Reader, node: Node) -> bool:
+        return reader.is_collective(node)
+
+    def _has_operation(self, span: Span[Call], block: Part) -> bool:
+        """Only `layer` has a router."""
+        return span.residual is not None or isinstance(block, Mlp)
+
+    def _run_node(self, engine: Interpreter, node: Node) -> Any:
+        return engine.run_node(node)
 
     def _choose(
         self, module: GraphModule, calls: list[Call], reader: Reader, given: dict[Node, object]
@@ -151,8 +158,8 @@ class Rewriter:
             objection = None
             claimed = {call for span in spans for call in span.calls}
             for span in (each for each in finder.around(block) if claimed.isdisjoint(each.calls)):
-                if span.residual is None and isinstance(parts[block], Moe):
-                    continue  # Only `layer` has a router.
+                if not self._has_operation(span, parts[block]):
+                    continue
                 if latest := self._objection(module, span, reader, parts, given):
                     objection = latest
                     continue
@@ -172,22 +179,35 @@ class Rewriter:
         parts: dict[Call, Part],
         given: dict[Node, object],
     ) -> str | None:
+        if (kind := _kind_of(span)) not in self._objections:
+            self._objections[kind] = self._compare(module, span, reader, parts, given)
+        return self._objections[kind]
+
+    def _compare(
+        self,
+        module: GraphModule,
+        span: Span[Call],
+        reader: Reader,
+        parts: dict[Call, Part],
+        given: dict[Node, object],
+    ) -> str | None:
         """Runs the span's own nodes and tilepipe on the model's weights."""
-        kind = _kind_of(span)
-        if kind in self._objections:
-            return self._objections[kind]
         quantized = any(_is_quantized(parts[call]) for call in span.calls)
         routed = isinstance(parts[span.block], Moe)
+        engine = Interpreter(module, garbage_collect_values=False)
         try:
             for tokens, values in _probes(span, reader, given):
                 # First, as the engine may overwrite its inputs.
                 ours = compute(span, _parts_by(reader), values, self._options)
+                engine.env = values
                 with reader.running(tokens):
-                    _run(module, span.nodes, values)
-                for result, node in zip(ours, span.results, strict=True):
-                    if node is not None:
-                        require_agreement(result, values[node], quantized=quantized, routed=routed)
-            self._objections[kind] = None
+                    for node in span.nodes:
+                        values[node] = self._run_node(engine, node)
+                for result, wanted in zip(ours, span.results, strict=True):
+                    if wanted is not None:
+                        require_agreement(
+                            result, values[wanted], quantized=quantized, routed=routed
+                        )
         except Exception as error:  # The engine's kernels may raise anything.
-            self._objections[kind] = reason_of(error)
-        return self._objections[kind]
+            return reason_of(error)
+        return None

@@ -62,6 +62,14 @@ def layer_in_group(
     )
 
 
+def is_summed_in_launch(
+    ranks: int, x: Tensor, residual: Tensor | None, parts: Values, options: Options
+) -> bool:
+    """If the ranks reach one another's memory, and all have such shards."""
+    call = operation_for(parts["block"]).lower((*fields_of(x, residual, **parts), None, options))
+    return _core.summed_layer_plan(call, ranks) is not None
+
+
 def _run(
     group: "dist.ProcessGroup",
     x: Tensor,

@@ -175,6 +175,18 @@ class ParallelMoe:
         rank = "" if self._group is None else f" as rank {self._first} of {len(self._holds)}"
         return f"<{_NAME} of experts: {held}{rank}>"
 
+    def _read_instead(self, stacks: Values) -> None:
+        """For a sharded block: other experts, of the same shapes and in the same places."""
+        self._shares = [stacks]
+
+    def _fits_peers(self, top_k: int, tokens: int) -> bool:
+        """Whether so many tokens of all ranks together travel through the peers' memory."""
+        x = torch.empty(
+            0, self._shares[0]["gate_up"].shape[-1], dtype=self._dtype, device=self.device
+        )
+        ids = x.new_empty(0, top_k, dtype=torch.int32)
+        return _core.fits_expert_rows(self._lower(x, ids, ids.float(), self._shares[0]), tokens)
+
     def _refuse(self, error: Exception) -> None:
         if self._group is not None:
             handshake_of(self._group).refuse(_NAME, error)
@@ -192,8 +204,8 @@ class ParallelMoe:
         if not isinstance(gate_up, Tensor | QuantizedTensor):
             refuse_type(_NAME, "gate_up", gate_up, "a torch.Tensor or a QuantizedTensor")
         dtypes = [each.dtype for each in experts.values() if isinstance(each, Tensor)]
-        dtype = torch.float16 if dtypes[:1] == [torch.float16] else torch.bfloat16
-        x = torch.empty(0, *gate_up.shape[-1:], dtype=dtype, device=gate_up.device)
+        self._dtype = torch.float16 if dtypes[:1] == [torch.float16] else torch.bfloat16
+        x = torch.empty(0, *gate_up.shape[-1:], dtype=self._dtype, device=gate_up.device)
         ids = x.new_empty(0, 1, dtype=torch.int32)
         self._lower(x, ids, ids.float(), experts)
 

@@ -42,6 +42,7 @@ def _attaching(worker: Any, reports: list[Callable[[], Fates]]) -> Iterator[None
             from tilepipe._vllm_packed import taking_packed
             from tilepipe._vllm_packed_experts import EXPERTS
             from tilepipe._vllm_packed_linears import LINEARS
+            from tilepipe._vllm_spread import spread_experts
 
             if given.four_bit:
                 mark_compile_cache(config, "tilepipe_four_bit", given)
@@ -54,7 +55,8 @@ def _attaching(worker: Any, reports: list[Callable[[], Fates]]) -> Iterator[None
     if limits is not None:
         with _stepping_aside_on_error():
             reports.append(CompiledBlocks(config, worker.get_model(), limits).fates)
-            reports.append(take_experts(config, worker.get_model(), limits).copy)
+            take = spread_experts if config.parallel_config.data_parallel_size > 1 else take_experts
+            reports.append(take(config, worker.get_model(), limits).copy)
 
 
 def _watch(worker: Any) -> None:

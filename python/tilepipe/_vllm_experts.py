@@ -28,15 +28,18 @@ _FEWEST_COMPARED = 64
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
-def require_plain(layer: Any) -> None:
+def require_plain(layer: Any, exchange: str = _WITHOUT_DISPATCH) -> None:
     if is_taken(layer):
         raise Declined("the experts have four bits")
     method = layer.quant_method
     kernel = method.moe_kernel
     if (name := type(kernel.fused_experts if kernel else method).__name__) not in _KERNELS:
         raise Declined(f"the kernel is {name}, and only --moe-backend triton is replaced")
-    if layer.moe_config.dp_size > 1 or type(kernel.prepare_finalize).__name__ != _WITHOUT_DISPATCH:
-        raise Declined("the ranks exchange tokens")
+    is_exchanged = layer.moe_config.dp_size > 1
+    if type(kernel.prepare_finalize).__name__ != exchange or is_exchanged == (
+        exchange == _WITHOUT_DISPATCH
+    ):
+        raise Declined("the ranks exchange tokens in a way that tilepipe does not replace")
     if layer.activation.value not in _ACTIVATIONS:
         raise Declined(f"the activation is {layer.activation.value}")
     config = method.moe_quant_config
@@ -46,37 +49,53 @@ def require_plain(layer: Any) -> None:
         raise Declined("FP8 blocks need a width that is a multiple of 64")
 
 
-def run_experts(layer: Any, x: Tensor, weights: Tensor, ids: Tensor, options: Options) -> Tensor:
-    """This rank's share. It looks every tensor up anew, since a reload may rebind them."""
+def stacks_of(layer: Any) -> dict[str, Any]:
+    """It looks every tensor up anew, since a reload may rebind them."""
     config = layer.quant_method.moe_quant_config
-    return moe(
-        x,
-        weight_of(layer.w13_weight, config.w1_scale),
-        weight_of(layer.w2_weight, config.w2_scale),
-        ids,
-        weights,
-        activation=layer.activation.value,
-        gate_up_bias=config.w1_bias,
-        down_bias=config.w2_bias,
-        options=options,
-        expert_map=layer.expert_map,
-        weights_on_input=layer.apply_router_weight_on_input,
-    )
+    stacks = {
+        "gate_up": weight_of(layer.w13_weight, config.w1_scale),
+        "down": weight_of(layer.w2_weight, config.w2_scale),
+        "gate_up_bias": config.w1_bias,
+        "down_bias": config.w2_bias,
+    }
+    return {name: each for name, each in stacks.items() if each is not None}
+
+
+def settings_of(layer: Any) -> dict[str, Any]:
+    return {
+        "activation": layer.activation.value,
+        "expert_map": layer.expert_map,
+        "weights_on_input": layer.apply_router_weight_on_input,
+    }
+
+
+def run_experts(layer: Any, x: Tensor, weights: Tensor, ids: Tensor, options: Options) -> Tensor:
+    """This rank's share."""
+    keywords = stacks_of(layer) | settings_of(layer)
+    return moe(x, expert_ids=ids, expert_weights=weights, **keywords, options=options)
+
+
+def random_tokens(layer: Any, config: Any, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """x, and its experts' weights and ids. Each data-parallel rank gets others."""
+    generator = torch.Generator().manual_seed(layer.moe_config.dp_rank)
+    device = layer.w13_weight.device
+    scores = torch.randn(tokens, layer.global_num_experts, generator=generator).softmax(-1)
+    weights, ids = scores.topk(layer.moe_config.experts_per_token)
+    x = torch.randn(tokens, layer.w13_weight.shape[-1], generator=generator)
+    x *= probe_size(layer.quant_method.moe_quant_config.a1_scale)
+    return x.to(device, config.model_config.dtype), weights.to(device), ids.to(device, torch.int32)
+
+
+def is_quantized(layer: Any) -> bool:
+    return isinstance(stacks_of(layer)["down"], QuantizedTensor)
 
 
 def _compare(layer: Any, config: Any, tokens: int) -> None:
-    generator, device = torch.Generator().manual_seed(0), layer.w13_weight.device
-    scores = torch.randn(tokens, layer.global_num_experts, generator=generator).softmax(-1)
-    weights, ids = scores.topk(layer.moe_config.experts_per_token)
-    weights, ids = weights.to(device), ids.to(device, torch.int32)
-    quantization = layer.quant_method.moe_quant_config
-    x = torch.randn(tokens, layer.w13_weight.shape[-1], generator=generator)
-    x = (probe_size(quantization.a1_scale) * x).to(device, config.model_config.dtype)
+    x, weights, ids = random_tokens(layer, config, tokens)
     ours = run_experts(layer, x, weights, ids, options_of_calls())
     with set_forward_context(None, config, num_tokens=tokens):
         theirs = layer.forward_modular(x, weights, ids)
-    quantized = isinstance(weight_of(layer.w13_weight, quantization.w1_scale), QuantizedTensor)
-    require_agreement(ours, theirs, quantized=quantized)
+    require_agreement(ours, theirs, quantized=is_quantized(layer))
 
 
 def _take(layer: Any, min_tokens: int) -> None:
@@ -91,7 +110,7 @@ def _take(layer: Any, min_tokens: int) -> None:
     layer.forward_modular = forward
 
 
-def _kind_of(layer: Any) -> Hashable:
+def kind_of(layer: Any) -> Hashable:
     layouts = tuple((each.shape, each.stride(), each.dtype) for each in layer.parameters(False))
     method = layer.quant_method.method_name
     return method, layer.activation, layer.moe_config.experts_per_token, layouts
@@ -107,7 +126,7 @@ def take_experts(config: Any, model: nn.Module, limits: Limits) -> Fates:
             if config.scheduler_config.max_num_batched_tokens < tokens:
                 raise Declined(f"no batch reaches {tokens} tokens")
             require_plain(layer)
-            if (kind := _kind_of(layer)) not in objections:
+            if (kind := kind_of(layer)) not in objections:
                 # vLLM locks its workspace at the largest size that it has seen, and its largest
                 # batches now come to us. This call sizes it for all those that stay.
                 _compare(layer, config, max(tokens, _FEWEST_COMPARED))

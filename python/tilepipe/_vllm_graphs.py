@@ -11,23 +11,27 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakSet
 
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from vllm import envs
 from vllm.compilation.backends import VllmBackend
 from vllm.config import CompilationMode
+from vllm.distributed import get_tp_group
 
 from tilepipe._agreement import Declined, Fates, reason_of
 from tilepipe._graph_calls import value_of
 from tilepipe._graph_rewrite import Rewriter
+from tilepipe._graph_sums import SummingRewriter
 from tilepipe._vllm_limits import Limits, mark_compile_cache, options_of_calls
 from tilepipe._vllm_modules import ModuleReader, is_block, is_wide, most_routed_tokens, most_tokens
 from tilepipe._vllm_routed import expose_weights, is_expert_block, require_routable
+from tilepipe._vllm_sums import is_sum, most_summed_tokens
 
 _UNSEEN = "left to vLLM, as only blocks in the compiled graph are taken"
 
@@ -69,6 +73,9 @@ class CompiledBlocks:
         ends = {most_tokens(block.gate_up_proj, limits) for block in self._dense} - {0}
         ends |= {most_routed_tokens(block, limits) for block in self._routable}
         self._most_tokens = max(ends, default=0)
+        self._summing: SummingRewriter | None = None
+        self._summed_tokens = 0
+        self._sums: dict[nn.Module, str] = {}
         self._prefills: set[nn.Module] = set()
         self._prefill_tokens = sys.maxsize
         takes_prefills = limits.dense_max_tokens and limits.dense_prefill_min_tokens
@@ -82,7 +89,23 @@ class CompiledBlocks:
         elif not ends:
             self._default = "left to vLLM, as the limit is 0 tokens"
         else:
-            self._attach(ends)
+            if config.parallel_config.tensor_parallel_size > 1 and limits.summed_max_tokens:
+                self._take_sums(model)
+            self._attach({*ends, self._summed_tokens} - {0})
+
+    def _take_sums(self, model: nn.Module) -> None:
+        limits = self._limits
+        blocks = [each for each in self._dense if each not in self._shared]
+        dense_tokens = min((most_tokens(each.gate_up_proj, limits) for each in blocks), default=0)
+        if not (limit := min(limits.summed_max_tokens, dense_tokens)):
+            return
+        try:
+            most = most_summed_tokens(self.config, next(model.parameters()).device, limit)
+        except Declined as error:
+            self._sums = dict.fromkeys(blocks, f" (the all-reduces stay vLLM's, as {error})")
+            return
+        self._summing = SummingRewriter(model, get_tp_group().cpu_group, is_sum, most)
+        self._summed_tokens = most
 
     def _is_routable(self, block: nn.Module) -> bool:
         try:
@@ -95,7 +118,8 @@ class CompiledBlocks:
         config, compilation = self.config, self.config.compilation_config
         known = compilation.compile_ranges_endpoints
         endpoints = sorted({*known, *(end for end in ends if end < max(known))})
-        mark_compile_cache(config, "tilepipe_graphs", self._limits)
+        measured = replace(self._limits, summed_max_tokens=self._summed_tokens)
+        mark_compile_cache(config, "tilepipe_graphs", measured)
         compilation.compile_ranges_endpoints = endpoints
         key = json.dumps([config.compile_factors(), config.parallel_config.rank], default=str)
         name = hashlib.sha256(key.encode()).hexdigest()
@@ -127,9 +151,20 @@ class CompiledBlocks:
 
     def _rewritten(self, piece: GraphModule, tokens: Any, given: dict[int, Any]) -> GraphModule:
         reader = ModuleReader(self.config, self._limits, tokens, self._routable)
-        piece, outcomes = self._rewriter.rewrite(
-            piece, reader, lambda n: given.get(id(value_of(n)))
-        )
+
+        def input_of(node: Node) -> Any:
+            return given.get(id(value_of(node)))
+
+        if self._summing is not None and tokens.end <= self._summed_tokens:
+            summing = replace(reader, takes_sums=True, expert_blocks=[])
+            piece, outcomes = self._summing.rewrite(piece, summing, input_of)
+            for each in outcomes:
+                self._sums[each.block] = (
+                    f", and `layer` with the all-reduces up to {tokens.end}"
+                    if each.operation
+                    else f" (the all-reduces stay vLLM's, as {each.reason})"
+                )
+        piece, outcomes = self._rewriter.rewrite(piece, reader, input_of)
         # Ranges come in rising order, so a block's last success has its highest token count.
         for each in outcomes:
             if each.operation is None:
@@ -147,10 +182,13 @@ class CompiledBlocks:
         dense = [each for each in self._dense if each in self._outcomes or each not in self._shared]
         nouns = dict.fromkeys(dense, "dense block") | dict.fromkeys(self._experts, "expert layer")
         large = dict.fromkeys(self._prefills, f", and from {self._prefill_tokens} on")
-        counts = Fates(
-            (noun, self._outcomes.get(block, self._default) + large.get(block, ""))
-            for block, noun in nouns.items()
-        )
+
+        def fate(block: nn.Module) -> str:
+            sums = self._sums.get(block, "")
+            own = self._outcomes.get(block, "`layer`" if sums.startswith(",") else self._default)
+            return own + large.get(block, "") + sums
+
+        counts = Fates((noun, fate(block)) for block, noun in nouns.items())
         if self._notes is None:
             return counts
         # A cached graph is not rewritten again, so the run that compiled it leaves a note.

@@ -20,6 +20,9 @@ class Limits:
     dense_max_tokens: int = MOST_TOKENS
     dense_fp8_max_tokens: int = MOST_FP8_TOKENS
     dense_prefill_min_tokens: int = 2048
+    # These two replace collectives, where that measures faster.
+    summed_max_tokens: int = MOST_TOKENS
+    spread_experts: bool = True
     # Larger steps may have padding rows, whose experts vLLM skips and `layer` would read.
     expert_layer_max_tokens: int = 2
     expert_layer_fp8_max_tokens: int = 1
@@ -46,6 +49,8 @@ def _for_any_count(limits: Limits) -> Limits:
         expert_layer_max_tokens=0,
         expert_layer_fp8_max_tokens=0,
         dense_prefill_min_tokens=0,
+        summed_max_tokens=0,
+        spread_experts=False,
         experts_min_tokens=1,
         experts_fp8_min_tokens=1,
     )

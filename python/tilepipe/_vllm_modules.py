@@ -9,7 +9,7 @@ from torch.fx import Node
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
 from tilepipe._agreement import Declined
 from tilepipe._graph_calls import Call
@@ -76,6 +76,7 @@ class ModuleReader:
     tokens: Any
     expert_blocks: list[nn.Module]
     """Those whose weights are in the graph."""
+    takes_sums: bool = False
 
     def part_of(self, call: Call, read: Read) -> Part | None:
         module: Any = call.module
@@ -114,6 +115,8 @@ class ModuleReader:
         if self.tokens.end > most_tokens(module, self.limits) and not is_prefill:
             raise Declined("it would be slower")
         # Only one rank adds the bias of a sum over ranks, and the others do not read it.
+        if self.takes_sums and isinstance(module, RowParallelLinear) and module.bias is not None:
+            raise Declined("a sum over the ranks has a bias")
         return Linear(weight, read(module.bias))
 
     def _experts(self, block: Any, read: Read) -> Moe:

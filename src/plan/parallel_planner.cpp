@@ -31,38 +31,41 @@ Span even_part(std::int64_t width, int index, int parts, MainLoop main_loop) {
   return {start_of(index), start_of(index + 1)};
 }
 
+double work_of(const Shard& shard, const ChainShape& shape) {
+  return static_cast<double>(shard.inputs.size() * shard.outputs.size()) *
+         (shape.layers()[shard.layer].gated ? 2 : 1);
+}
+
 /// Lays the layers' output columns end to end, and gives each device the same work. The layers are
-/// consecutive, and each shard's device counts from `first_device`.
+/// consecutive, and each shard's device counts from `first_device`. The last device also takes the
+/// first `lead` of the work, in units of one device's.
 std::vector<Shard> level(const std::vector<Shard>& layers, const ChainShape& shape,
-                         int first_device, int devices) {
-  const auto work_of = [&](const Shard& layer) {
-    return static_cast<double>(layer.inputs.size() * layer.outputs.size()) *
-           (shape.layers()[layer.layer].gated ? 2 : 1);
-  };
+                         int first_device, int devices, double lead = 0) {
   double share = 0;
-  for (const Shard& layer : layers) share += work_of(layer) / devices;
+  for (const Shard& layer : layers) share += work_of(layer, shape) / devices;
 
   std::vector<Shard> shards;
   double before = 0;
   for (const Shard& layer : layers) {
     const Span columns = layer.outputs;
-    const double work = work_of(layer);
+    const double work = work_of(layer, shape);
     const std::int64_t unit =
         cutting_unit(columns.size(), static_cast<int>(std::ceil(work / share)), shape.main_loop());
     const auto start_of = [&](int device) {
       // A sliver of a layer costs a stage and a link, and saves next to nothing.
       const double sliver = std::min(share / 32, work / 2);
-      const double into = device * share - before;
-      if (device == 0 || into < sliver) return columns.begin;
+      const double into = (device + lead) * share - before;
+      if (device < 0 || into < sliver) return columns.begin;
       if (device == devices || into > work - sliver) return columns.end;
       const double units =
           into / work * static_cast<double>(columns.size()) / static_cast<double>(unit);
       return std::min<std::int64_t>(columns.end, columns.begin + std::llround(units) * unit);
     };
-    for (int device = 0; device < devices; ++device) {
+    for (int device = -1; device < devices; ++device) {
       const Span part{start_of(device), start_of(device + 1)};
       if (part.size() > 0)
-        shards.push_back({first_device + device, layer.layer, layer.inputs, part});
+        shards.push_back(
+            {first_device + (device + devices) % devices, layer.layer, layer.inputs, part});
     }
     before += work;
   }
@@ -97,13 +100,16 @@ class Planner {
     std::vector<Shard> layers;
     for (int layer = 0; layer < layers_; ++layer)
       layers.push_back(by_outputs(0, layer, outputs_of(layer)));
-    const std::vector<Shard> shards = level(layers, plan_.shape, 0, devices_);
+    const std::vector<Shard> shards = level(layers, plan_.shape, 0, devices_, lead_for(layers));
     for (int layer = 0; layer < layers_; ++layer) {
       const std::vector<int> next = devices_of(shards, layer + 1);
       const bool stays = next.size() == 1 && next == devices_of(shards, layer);
       move_on(layer, stays ? std::vector<int>() : next, plan_.strategy != Strategy::kMicroBatch);
       for (const Shard& shard : shards) {
-        if (shard.layer == layer) finish_columns(shard, input_on(shard));
+        if (shard.layer != layer) continue;
+        finish_columns(shard, input_on(shard));
+        // The lead is a launch of its own, so that no launch waits for a later one.
+        if (shard == shards.front() && shard.device != 0 && !stays) builder_.end_steps();
       }
     }
     builder_.finish();
@@ -161,6 +167,19 @@ class Planner {
   }
   [[nodiscard]] Shard by_outputs(int device, int layer, Span columns) const {
     return {device, layer, inputs_of(layer), columns};
+  }
+
+  /// A pipeline's second device idles while it fills, and the first while it drains. In an
+  /// interleaved one the second starts on part of layer 0, and the first ends on part of layer 1.
+  /// That pays where both have x.
+  [[nodiscard]] double lead_for(const std::vector<Shard>& layers) const {
+    constexpr double kFirstDevicesShareOfLayer0 = 0.75;
+    const bool both_have_x = plan_.topology.is_group || plan_.topology.shares_memory;
+    if (plan_.strategy == Strategy::kMicroBatch || devices_ != 2 || layers_ != 2 || !both_have_x)
+      return 0;
+    const double first = work_of(layers[0], plan_.shape);
+    const double share = (first + work_of(layers[1], plan_.shape)) / 2;
+    return std::max(0.0, first / share - kFirstDevicesShareOfLayer0);
   }
 
   [[nodiscard]] std::vector<Part> parts_of(std::int64_t width, int count) const {
@@ -276,6 +295,8 @@ class Planner {
   /// multiplies its own and adds what arrives. So no launch waits for one that is submitted later.
   void plan_fused_reduction(int first, int second) {
     const std::vector<Part> workers = parts_of(outputs_of(first).end, devices_);
+    if (workers.size() == 2 && results_.copies.size() == 1)
+      return plan_one_owner(first, second, workers);
     const std::vector<Part> owners =
         parts_of(outputs_of(second).end, static_cast<int>(workers.size()));
     std::vector<std::vector<Place>> arriving(workers.size());
@@ -307,6 +328,24 @@ class Planner {
       Step& step = builder_.multiply({device, second, middle, outputs_of(second)}, hidden[owner],
                                      results_.deliveries(columns), /*finishes=*/true, columns);
       step.addends = arriving[owner];
+      step.residual = residual_of(second, device, columns);
+    }
+  }
+
+  /// Where only the first of two devices needs the result, as many bytes reach it if it owns every
+  /// column. That takes one launch on each.
+  void plan_one_owner(int first, int second, const std::vector<Part>& workers) {
+    const Span columns = outputs_of(second);
+    const Place arriving = builder_.scratch(0, columns.size(), true);
+    for (const auto& [device, middle] : {workers[1], workers[0]}) {
+      const Shard shard = by_outputs(device, first, middle);
+      builder_.multiply(shard, input_on(shard), {});
+      const bool owns = device == 0;
+      Step& step = builder_.multiply(
+          {device, second, middle, columns}, std::nullopt,
+          owns ? results_.deliveries(columns) : std::vector<Delivery>{{arriving}}, owns);
+      if (!owns) continue;
+      step.addends = {arriving};
       step.residual = residual_of(second, device, columns);
     }
   }

@@ -24,7 +24,7 @@ StagePlan ordered_stage(const PlanShape& shape, int tile_tokens, const LayerShap
   if (layer.link == Link::kRows) {
     // The next device waits for a whole band, but each band reads the weights again.
     const std::int64_t row_tiles = ceil_div(shape.chain.tokens, tile_tokens);
-    stage.band_tiles = row_tiles <= 16 ? 2 : row_tiles <= 64 ? 4 : 8;
+    stage.band_tiles = row_tiles <= 16 ? 2 : 4;
   }
   if (shape.is_ragged()) {
     // With skewed routing, several tiles read one weight well before the average says so.

@@ -84,6 +84,24 @@ def _compile_as_for_a_gpu():
     )
 
 
+def _supply_exchanges():
+    """What data-parallel ranks need to share experts."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    def gather(self, rows, dim=0, sizes=None):
+        if not torch.is_tensor(rows):
+            return [gather(self, each) for each in rows]
+        parts = [None] * self.world_size
+        torch.distributed.all_gather_object(parts, rows.clone(), self.cpu_group)
+        return torch.cat(parts)
+
+    def scatter(self, rows, dim=0, sizes=None):
+        total = gather(self, rows[None]).sum(0)
+        return total.split(sizes or len(rows) // self.world_size)[self.rank_in_group]
+
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather, scatter
+
+
 def _save_time():
     from vllm.platforms.cpu import CpuPlatform
 
@@ -110,5 +128,6 @@ def register():
     _save_time()
     _compile_as_for_a_gpu()
     _supply_kernels()
+    _supply_exchanges()
     # A filter, unlike a handler, outlasts vLLM's set-up of logging.
     logging.getLogger("vllm.tilepipe").addFilter(_keep_line)

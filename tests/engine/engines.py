@@ -16,6 +16,7 @@ EXPERTS_MIN_TOKENS = 80
 SETTINGS = {
     "allow_cpu": True,
     "dense_prefill_min_tokens": 0,
+    "summed_max_tokens": 0,
     "expert_layer_max_tokens": 0,
     "expert_layer_fp8_max_tokens": 0,
     "experts_min_tokens": EXPERTS_MIN_TOKENS,
@@ -108,4 +109,4 @@ def tokens_of(calls, operation):
 
 
 def operations_of(calls):
-    return {name for name, _ in calls} - {"linear"}
+    return {name for name, _ in calls} - {"linear", "all_reduce"}

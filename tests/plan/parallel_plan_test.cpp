@@ -276,6 +276,25 @@ TEST(ParallelPlan, AGatedBlockIsLevelledAndHeldOnce) {
   }
 }
 
+TEST(ParallelPlan, TwoDevicesThatBothHaveXInterleaveTheirLayers) {
+  using Held = std::vector<std::tuple<int, int, std::int64_t>>;
+  const auto held_by = [](const Topology& topology, Strategy strategy) {
+    const ChainShape shape = mlp_shape(0, 8192, 8192, Activation::kIdentity, /*gated=*/false);
+    Held held;
+    for (const Shard& shard : make_parallel_plan(shape, topology, strategy).shards)
+      held.emplace_back(shard.device, shard.layer, shard.outputs.size());
+    return held;
+  };
+  const Held in_order{{0, 0, 8192}, {1, 1, 8192}};
+  const Held interleaved{{1, 0, 2048}, {0, 0, 6144}, {0, 1, 2048}, {1, 1, 6144}};
+  EXPECT_EQ(held_by({.devices = 2}, Strategy::kPipeline), in_order);
+  for (const Topology topology :
+       {Topology{.devices = 2, .is_group = true}, {.devices = 2, .shares_memory = true}}) {
+    EXPECT_EQ(held_by(topology, Strategy::kPipeline), interleaved);
+    EXPECT_EQ(held_by(topology, Strategy::kMicroBatch), in_order);
+  }
+}
+
 TEST(ParallelPlan, MicroBatchesCoverTheTokensInWholeTiles) {
   const ParallelPlan plan = make_parallel_plan(mlp_shape(0, 512, 512, Activation::kIdentity, false),
                                                {2}, Strategy::kMicroBatch, 4);

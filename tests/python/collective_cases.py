@@ -22,7 +22,7 @@ from experts import only_rows, rerouted
 from graphs import capture
 from layer_shards import assert_shards_right, run_of, shard_of
 from layers import PARTS, map_layer, random_layer, run_layer
-from tilepipe import _handshake, _parallel_moe, _peers
+from tilepipe import _handshake, _parallel_moe, _peers, _vllm_ranks
 
 PATIENT_S, IMPATIENT_S = 60, 3
 LOST = "has lost step with the others"
@@ -309,6 +309,19 @@ def a_late_rank(rank):
         moes.assert_matches(moes.call(parallel, block), block)
 
 
+def the_plugin_takes_the_slowest_ranks_time(rank):
+    """One rank's host is slow, and no GPU is."""
+    values = torch.zeros(1, device=rank.device)
+
+    def call():
+        time.sleep(1e-3 * rank.is_last)
+        values.add_(1)
+
+    for with_host in (True, False):
+        time_us = _vllm_ranks.slowest_us(call, rank.group, values.device, with_host=with_host)
+        assert (time_us > 900) == (with_host or values.is_cpu), time_us
+
+
 def layers_under_autograd_and_autocast(rank):
     call = random_expert_layer(rank.device, 5, shared="gated")
     expected = rank.layer(call)
@@ -437,6 +450,7 @@ def cases_for(transport):
         a_rank_that_does_not_wait_learns_later,
         a_failed_self_test_leaves_the_data_to_the_group,
         a_late_rank,
+        *[the_plugin_takes_the_slowest_ranks_time] * (transport != "nccl"),
         layers_under_autograd_and_autocast,
         compiled_layers,
         a_rank_that_fails_within_a_call,

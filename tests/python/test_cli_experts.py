@@ -124,7 +124,7 @@ def test_a_bad_checkpoint_is_refused(cli, tmp_path, config, tensors, words):
         (["bench", "--model", "mixtral-8x7b", "--devices", "cpu,cpu"], "only dense blocks"),
         (["bench", *BLOCK, "--kernel", "cublaslt"], "own kernel"),
         (["bench", "--grouped", *BLOCK], "excludes"),
-        (["simulate", "--model", "qwen3-30b-a3b"], "only dense blocks"),
+        (["simulate", "--model", "qwen3-30b-a3b", "--strategy", "tensor"], "only dense blocks"),
         (["tune", *BLOCK, "--device", "cpu"], "the device is the CPU"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

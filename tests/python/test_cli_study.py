@@ -13,7 +13,7 @@ from backends import require_gpu
 
 ROOT = Path(__file__).parents[2]
 RECORDED = ROOT / "tests" / "formats" / "v1" / "studies"
-STUDIES = ["threads", "memory", "warps", "window", "ladder", "fusion", "machine"]
+STUDIES = ["threads", "memory", "warps", "window", "ladder", "fusion", "machine", "link"]
 BLOCK = ["--hidden", 256, "--intermediate", 4096, "--activation", "relu", "--tokens", 8]
 
 

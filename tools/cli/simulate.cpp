@@ -7,6 +7,7 @@
 #include "problem.hpp"
 #include "progress.hpp"
 #include "sim/comparison.hpp"
+#include "sim/experts.hpp"
 #include "verbs.hpp"
 
 namespace tilepipe::cli {
@@ -27,7 +28,9 @@ struct SimulateFlags {
 
 sim::Scenario scenario_of(const SimulateFlags& flags, const Problem& problem) {
   const Model& model = problem.models.front();
-  require_dense(model, "simulate");
+  if (flags.layers != 2) require_dense(model, "--layers");
+  if (flags.strategy != Strategy::kAuto) require_dense(model, "--strategy");
+  if (flags.tensors != "usual") require_dense(model, "--tensors");
   if (model.block.gated && flags.layers != 2) {
     throw InvalidArgument(fmt::format("--layers is {}, but a gated block has 2", flags.layers));
   }
@@ -109,22 +112,44 @@ std::vector<Strategy> strategies_to_simulate(Strategy asked, int devices) {
   return strategies;
 }
 
-void simulate_problem(const SimulateFlags& flags) {
-  const Problem problem = flags.problem.resolve();
-  const sim::Scenario scenario = scenario_of(flags, problem);
-  const sim::Devices& devices = scenario.conditions.devices;
+/// Both add to `report`, and print it. They return the time line of its best strategy, if wanted.
+sim::Timeline simulate_experts(const sim::Scenario& scenario, const Model& model, Json& report) {
+  const sim::Conditions& conditions = scenario.conditions;
+  const ExpertShape shape{scenario.shape, model.block.experts, model.block.top_k};
+  const double one_gpu_us =
+      sim::play_experts({conditions.machine, {}, conditions.power}, shape, {}).latency_us();
+  report["one_gpu"] = {{"latency_us", one_gpu_us}};
+  std::vector<Row> rows{{"one GPU", fmt::format("{:.1f}", one_gpu_us), "1.00x", "0.0"}};
+  std::optional<sim::ExpertPhases> best;
+  for (const auto& [label, exchange] : {std::pair{"ParallelMoe", sim::Exchange::kNeededRows},
+                                        {"all_gather", sim::Exchange::kAllRows}}) {
+    if (best && report["gpus"] == 1) break;
+    const sim::ExpertPhases each = sim::play_experts(conditions, shape, exchange);
+    if (!best || each.latency_us() < best->latency_us()) {
+      best = each;
+      report["best"] = label;
+    }
+    report["strategies"][label] = {{"latency_us", each.latency_us()},
+                                   {"dispatch_us", each.dispatch_us},
+                                   {"combine_us", each.combine_us}};
+    rows.push_back({label, fmt::format("{:.1f}", each.latency_us()),
+                    fmt::format("{:.2f}x", one_gpu_us / each.latency_us()),
+                    fmt::format("{:.1f}", each.dispatch_us + each.combine_us)});
+  }
+  print_scenario(scenario, model);
+  fmt::print("\n");
+  print_rows(rows, {"strategy", "simulated us", "over one GPU", "of that, exchange"});
+  return best.value().timeline(conditions.devices.count);
+}
+
+sim::Timeline simulate_block(const SimulateFlags& flags, const sim::Scenario& scenario,
+                             const Model& model, Json& report) {
   sim::Comparison comparison(scenario);
-  const std::vector<Strategy> strategies = strategies_to_simulate(flags.strategy, devices.count);
+  const std::vector<Strategy> strategies =
+      strategies_to_simulate(flags.strategy, scenario.conditions.devices.count);
 
   Progress progress(strategies.size() + 1);
   progress.step("one GPU");
-  Json report = {
-      {"simulated", true},
-      {"layers", scenario.shape.layer_count},
-      {"machine", scenario.conditions.machine.name},
-      {"gpus", devices.are_partitions ? 1 : devices.count},
-      {"partitions", or_null(flags.partitions)},
-      {"power", scenario.conditions.power == sim::Power::kBurst ? "burst" : "sustained"}};
   report["one_gpu"] = {{"latency_us", comparison.one_gpu_us()},
                        {"cublaslt_us", comparison.one_gpu_library_us()}};
   report["serial_copies"] = nullptr;
@@ -141,16 +166,33 @@ void simulate_problem(const SimulateFlags& flags) {
   report["best"] = name(best->strategy);
   progress.clear();
 
-  print_scenario(scenario, problem.models.front());
+  print_scenario(scenario, model);
   print_predictions(report);
+  return flags.trace->path ? comparison.timeline_of(*best) : sim::Timeline();
+}
+
+void simulate_problem(const SimulateFlags& flags) {
+  const Problem problem = flags.problem.resolve();
+  const Model& model = problem.models.front();
+  const sim::Scenario scenario = scenario_of(flags, problem);
+  const sim::Devices& devices = scenario.conditions.devices;
+  sim::validate(scenario);
+  Json report = {
+      {"simulated", true},
+      {"layers", scenario.shape.layer_count},
+      {"machine", scenario.conditions.machine.name},
+      {"gpus", devices.are_partitions ? 1 : devices.count},
+      {"partitions", or_null(flags.partitions)},
+      {"power", scenario.conditions.power == sim::Power::kBurst ? "burst" : "sustained"}};
+  const sim::Timeline timeline = model.has_experts()
+                                     ? simulate_experts(scenario, model, report)
+                                     : simulate_block(flags, scenario, model, report);
   if (flags.trace->path) {
-    flags.trace->write(
-        sim::to_trace_events(comparison.timeline_of(*best), simulated_noun(devices)));
+    flags.trace->write(sim::to_trace_events(timeline, simulated_noun(devices)));
     fmt::print("\nWrote {} for {}, which Perfetto opens.\n", *flags.trace->path,
-               name(best->strategy));
+               report["best"].get<std::string>());
   }
-  flags.outputs.write_report(problem.device,
-                             cell_json(problem.models.front(), scenario.shape.tokens, report));
+  flags.outputs.write_report(problem.device, cell_json(model, scenario.shape.tokens, report));
 }
 
 }  // namespace

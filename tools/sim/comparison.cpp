@@ -66,10 +66,14 @@ void serialize_copies(ParallelPlan& plan) {
 
 }  // namespace
 
-Comparison::Comparison(const Scenario& scenario)
-    : scenario_(scenario), simulator_(scenario.conditions) {
+void validate(const Scenario& scenario) {
   validate_devices(scenario.conditions.machine, scenario.conditions.devices, scenario.tensors);
   validate_size(scenario.shape, scenario.conditions.devices.count);
+}
+
+Comparison::Comparison(const Scenario& scenario)
+    : scenario_(scenario), simulator_(scenario.conditions) {
+  validate(scenario);
 }
 
 Topology Comparison::topology_for(Strategy strategy) const {

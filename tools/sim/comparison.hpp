@@ -32,9 +32,12 @@ struct Prediction {
   CallTimes times = {};
 };
 
+/// Throws InvalidArgument for a scenario that the machine cannot hold, or that is too large.
+void validate(const Scenario& scenario);
+
 class Comparison {
  public:
-  /// Throws InvalidArgument for a scenario that the machine cannot hold, or that is too large.
+  /// It validates the scenario.
   explicit Comparison(const Scenario& scenario);
 
   Prediction predict(Strategy strategy);

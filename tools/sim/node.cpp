@@ -31,14 +31,18 @@ double all_reduce_us(const Interconnect& links, int ranks, double bytes) {
                   links.switch_us + transfer_us(bytes, links.switch_gb_per_s));
 }
 
-Node::Node(Engine& engine, const Machine& machine, const Devices& devices, Power power)
-    : device_(machine) {
-  device_.sms = sms_of_each(machine, devices);
+Machine limited_by(Machine machine, Power power) {
   if (power == Power::kBurst) {
-    device_.power_tflops = machine.peak_tflops;
-    device_.power_l2_gb_per_s = device_.power_dram_gb_per_s =
+    machine.power_tflops = machine.peak_tflops;
+    machine.power_l2_gb_per_s = machine.power_dram_gb_per_s =
         std::numeric_limits<double>::infinity();
   }
+  return machine;
+}
+
+Node::Node(Engine& engine, const Machine& machine, const Devices& devices, Power power)
+    : device_(limited_by(machine, power)) {
+  device_.sms = sms_of_each(machine, devices);
   for (int gpu = 0; gpu < (devices.are_partitions ? 1 : devices.count); ++gpu) {
     gpus_.push_back({{engine, chip_slowdown}, {engine, port_slowdown}, {engine, port_slowdown}});
   }

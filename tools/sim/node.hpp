@@ -20,6 +20,9 @@ enum class Power : std::uint8_t {
   kBurst,      ///< One call on a rested GPU, which only `peak_tflops` holds back.
 };
 
+/// With the power limit that applies.
+Machine limited_by(Machine machine, Power power);
+
 /// The SMs of each device. Zero if the GPU does not split into so many partitions.
 int sms_of_each(const Machine& machine, const Devices& devices);
 
