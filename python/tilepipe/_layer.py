@@ -53,7 +53,12 @@ def layer(
         TypeError, ValueError: For bad arguments, before anything is launched.
     """
     if group is not None:
-        parts = {"out_proj": out_proj, "out_norm": out_norm, "norm": norm, "block": block}
+        parts: dict[str, Any] = {
+            "out_proj": out_proj,
+            "out_norm": out_norm,
+            "norm": norm,
+            "block": block,
+        }
         parts |= {"block_norm": block_norm, "next_norm": next_norm, "next_proj": next_proj}
         r, *y = layer_in_group(group, x, residual, parts, options)
     else:

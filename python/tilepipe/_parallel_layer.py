@@ -106,7 +106,8 @@ def _run(
 
     with torch.no_grad(), handshake.watch("layer"):
         sums = Sums(1 if out_proj is None else 2, shape.numel(), x.device)
-        is_agreed = handshake.announce("layer", facts, options and options.timeout_s, sums, plan)
+        timeout_s = None if options is None else options.timeout_s
+        is_agreed = handshake.announce("layer", facts, timeout_s, sums, plan)
         if is_agreed and (peers := peers_of("layer", group, x.device)):
             results = peers.run_layer(call, handshake.rounds)
         else:

@@ -1,5 +1,6 @@
 """Finds up to how many tokens `layer` should do a tensor-parallel model's all-reduces."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -30,7 +31,7 @@ def _sums_are_faster(config: Any, device: torch.device, tokens: int) -> bool:
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> torch.Tensor:
-        values = torch.randn(shape, generator=generator, device="cpu") / shape[-1] ** 0.5
+        values = torch.randn(shape, generator=generator, device="cpu") / math.sqrt(shape[-1])
         return values.to(device, config.model_config.dtype)
 
     x, residual = random(tokens, _TIMED_WIDTH), random(tokens, hidden)

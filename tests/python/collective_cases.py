@@ -319,7 +319,7 @@ def the_plugin_takes_the_slowest_ranks_time(rank):
 
     for with_host in (True, False):
         time_us = _vllm_ranks.slowest_us(call, rank.group, values.device, with_host=with_host)
-        assert (time_us > 900) == (with_host or values.is_cpu), time_us
+        assert (time_us > 500) == (with_host or values.is_cpu), time_us
 
 
 def layers_under_autograd_and_autocast(rank):

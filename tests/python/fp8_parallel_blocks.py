@@ -10,6 +10,11 @@ from parallel_blocks import call_block
 TWICE_ROUNDED_ERROR = 0.025
 
 
+def rounds_activations(block, problem):
+    """The decode kernel does not, and it takes the steps that sum within their launch."""
+    return all(step.kind != "summed" for step in block.steps(len(problem["x"])))
+
+
 def assert_fp8_block_right(block, problem, expected=None, **overrides):
     """Runs on a poisoned output and workspace."""
     out = poisoned_output(problem)
@@ -23,5 +28,5 @@ def assert_fp8_block_right(block, problem, expected=None, **overrides):
         and any(choice.strategy == "micro_batch" for choice in block.choices)
     )
     limit = TWICE_ROUNDED_ERROR if rounds_twice else None
-    (expected or Reference(problem)).assert_matches(out, limit)
+    (expected or Reference(problem, rounds_activations(block, problem))).assert_matches(out, limit)
     return out

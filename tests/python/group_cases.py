@@ -18,7 +18,7 @@ import torch.distributed as dist
 import tilepipe
 from blocks import EXTRAS, assert_same_bits, bits, random_chain, random_mlp
 from fp8_blocks import RECIPES, Reference, fp8_chain, fp8_mlp, quantized
-from fp8_parallel_blocks import assert_fp8_block_right
+from fp8_parallel_blocks import assert_fp8_block_right, rounds_activations
 from graphs import capture
 from parallel_blocks import (
     STRATEGIES,
@@ -140,14 +140,16 @@ def quantized_shards(rank, recipe, widths):
     """Each rank's shard has scales of its own."""
     shards = [fp8_mlp(rank.device, recipe, 9, 136, width, extras=EXTRAS) for width in widths]
     common = {name: shards[0][name] for name in ("x", "residual", "down_bias")}
+    problem = shards[rank.index] | common
+    block = rank.build(problem, sharded=True)
     is_dequantized = recipe == "fp8_row" and all(widths)
-    expected = Reference(shards[1] | common, rounds=not is_dequantized)
+    rounds = not is_dequantized and rounds_activations(block, problem)
+    expected = Reference(shards[1] | common, rounds)
     first = {
         name: value for name, value in shards[0].items() if name not in ("residual", "down_bias")
     }
-    expected.values += Reference(first, rounds=not is_dequantized).values
-    problem = shards[rank.index] | common
-    assert_fp8_block_right(rank.build(problem, sharded=True), problem, expected)
+    expected.values += Reference(first, rounds).values
+    assert_fp8_block_right(block, problem, expected)
     rank.meet()
 
 

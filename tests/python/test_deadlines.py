@@ -90,9 +90,9 @@ def test_a_parallel_block_raises_and_then_works(tiled_device):
     block = build(problem, "pipeline", 2, options=IMPATIENT)
     if tiled_device == "cpu":
         with pytest.raises(TimeoutError, match="another device"):
-            call_block(block, problem, omitted_device=0)
+            call_block(block, problem, omitted_device=1)
     else:
-        assert call_block(block, problem, omitted_device=0).isnan().all()
+        assert call_block(block, problem, omitted_device=1).isnan().all()
         # Both the block, in whichever thread, and the thread hear of it.
         with ThreadPoolExecutor(1) as thread, pytest.raises(TimeoutError, match="another device"):
             thread.submit(call_block, block, problem).result()
@@ -105,7 +105,7 @@ def replay_a_miss(is_parallel):
     problem = random_mlp("cuda", 200, 128, 512, outputs=64)
     if is_parallel:
         block = build(problem, "pipeline", 2, options=IMPATIENT)
-        graph, _ = capture(lambda: call_block(block, problem, omitted_device=0))
+        graph, _ = capture(lambda: call_block(block, problem, omitted_device=1))
     else:
         graph, _ = capture(lambda: lose_a_tile(problem))
     graph.replay()
