@@ -59,6 +59,21 @@ class PeerSum {
     float second;
   };
 
+  /// Evenly spaced pairs of tokens.
+  struct Column {
+    std::uint64_t* words;
+    int word_stride;
+    int place;
+    int place_stride;
+    int pairs;
+
+    TILEPIPE_HOST_DEVICE void drop(int count) {
+      words += count * word_stride;
+      place += count * place_stride;
+      pairs -= count;
+    }
+  };
+
   TILEPIPE_HOST_DEVICE PeerSum(const PeerSums& peers, int number)
       : peers_(peers), epoch_(observe(peers.header->epoch)) {
     constexpr std::uint32_t kTags = (1U << 2 * kTagBits) - 1;
@@ -78,54 +93,24 @@ class PeerSum {
   [[nodiscard]] TILEPIPE_HOST_DEVICE std::uint64_t send(int place, Pair values) const {
     const std::uint64_t word =
         std::uint64_t{shortened(values.second)} << 32 | shortened(values.first) | tag_;
-    for (int device = 0; device < kMaxDevices; ++device) {
+    for (int device = 0; device < kMaxDevices && device < peers_.devices; ++device) {
       if (device != peers_.device && peers_.inboxes[device] != nullptr)
         ProtocolOrdering::post(peers_.inboxes[device][index_of(peers_.device, place)], word);
     }
     return word;
   }
 
-  /// The sum, or NaN if a word never came. `report(epoch)` describes a missed deadline.
+  /// Replaces each word that send() gave with the bits of its sum, or of NaN if a word never came.
+  /// `report(epoch)` describes a missed deadline.
   template <typename Report>
-  [[nodiscard]] TILEPIPE_HOST_DEVICE Pair receive(int place, std::uint64_t own,
-                                                  Report report) const {
-    std::uint64_t* inbox = peers_.inboxes[peers_.device];
-    std::uint64_t words[kMaxDevices];
-    int missing = -1;
-    bool is_foreign = false;
-    const auto ready = [&] {
-      for (int device = 0; device < kMaxDevices; ++device) {
-        words[device] = device < peers_.devices && device != peers_.device
-                            ? peek(inbox[index_of(device, place)])
-                            : own;
-      }
-      missing = -1;
-      for (int device = 0; device < kMaxDevices; ++device) {
-        if ((words[device] & kTagMask) == tag_ || is_foreign) continue;
-        missing = device;
-        // After an Entry, a call that failed may have left words behind.
-        is_foreign = peers_.stands_alone() && words[device] != 0;
-      }
-      return missing < 0 || is_foreign;
-    };
-    const WaitResult result = await({peers_.timeout_ns, &peers_.header->abandoned, epoch_}, ready,
-                                    [&](bool ends) { return ends || is_lost(); });
-    if (missing >= 0) {
-      if (peers_.stands_alone()) {
-        if (result != WaitResult::kAbandoned) fail(is_foreign, missing);
-      } else if (result == WaitResult::kTimedOut) {
-        report(epoch_);
-      }
-      return {NAN, NAN};
+  TILEPIPE_HOST_DEVICE void receive(Column column, Report report) const {
+    // Each look at the inbox is a trip to L2, so with few peers it covers several pairs.
+    while (column.pairs > 0) {
+      const bool has_timed_out = peers_.devices <= 2   ? receive_some<4, 1>(column)
+                                 : peers_.devices <= 4 ? receive_some<2, 3>(column)
+                                                       : receive_some<1, kMaxDevices - 1>(column);
+      if (has_timed_out) report(epoch_);
     }
-    Pair total{};
-    for (int device = 0; device < kMaxDevices; ++device) {
-      if (device >= peers_.devices) continue;
-      total.first += widened(words[device]);
-      total.second += widened(words[device] >> 32);
-      if (device != peers_.device) ProtocolOrdering::post(inbox[index_of(device, place)], 0);
-    }
-    return total;
   }
 
  private:
@@ -134,10 +119,14 @@ class PeerSum {
   static constexpr std::uint32_t kHalfTag = (1U << kTagBits) - 1;
   static constexpr std::uint64_t kTagMask = std::uint64_t{kHalfTag} << 32 | kHalfTag;
 
-  static TILEPIPE_HOST_DEVICE std::uint32_t shortened(float value) {
-    constexpr std::uint32_t kQuietNan = 0x7FC00000;
+  static TILEPIPE_HOST_DEVICE std::uint32_t bits_of(float value) {
     std::uint32_t bits = 0;
     std::memcpy(&bits, &value, sizeof(bits));
+    return bits;
+  }
+  static TILEPIPE_HOST_DEVICE std::uint32_t shortened(float value) {
+    constexpr std::uint32_t kQuietNan = 0x7FC00000;
+    const std::uint32_t bits = bits_of(value);
     return std::isnan(value) ? kQuietNan
                              : (bits + kHalfTag / 2 + (bits >> kTagBits & 1)) & ~kHalfTag;
   }
@@ -161,6 +150,67 @@ class PeerSum {
 
   [[nodiscard]] TILEPIPE_HOST_DEVICE int index_of(int sender, int place) const {
     return first_ + sender * peers_.sender_words + place;
+  }
+
+  /// Takes so many pairs from so many peers at most. Returns whether a miss is still to be
+  /// reported.
+  template <int kPairs, int kPeers>
+  TILEPIPE_HOST_DEVICE bool receive_some(Column& column) const {
+    std::uint64_t words[kPairs][kPeers] = {};
+    const auto for_each_word = [&](auto visit) {
+      for (int peer = 0; peer < kPeers; ++peer) {
+        const int device = peer + (peer < peers_.device ? 0 : 1);
+        std::uint64_t* first = peers_.inboxes[peers_.device] + index_of(device, column.place);
+        for (int pair = 0; pair < kPairs; ++pair) {
+          if (device < peers_.devices && pair < column.pairs)
+            visit(words[pair][peer], first[pair * column.place_stride], device);
+        }
+      }
+    };
+    int missing = -1;
+    bool is_foreign = false;
+    const auto ready = [&] {
+      for_each_word([](std::uint64_t& word, std::uint64_t& slot, int) { word = peek(slot); });
+      missing = -1;
+      for_each_word([&](std::uint64_t word, std::uint64_t&, int device) {
+        if ((word & kTagMask) == tag_ || is_foreign) return;
+        missing = device;
+        // After an Entry, a call that failed may have left words behind.
+        is_foreign = peers_.stands_alone() && word != 0;
+      });
+      return missing < 0 || is_foreign;
+    };
+    const WaitResult result = await({peers_.timeout_ns, &peers_.header->abandoned, epoch_}, ready,
+                                    [&](bool ends) { return ends || is_lost(); });
+    if (missing < 0) {
+      for_each_word(
+          [](std::uint64_t, std::uint64_t& slot, int) { ProtocolOrdering::post(slot, 0); });
+    } else if (peers_.stands_alone() && result != WaitResult::kAbandoned) {
+      fail(is_foreign, missing);
+    }
+    for (int pair = 0; pair < kPairs; ++pair) {
+      if (pair >= column.pairs) continue;
+      std::uint64_t& own = column.words[pair * column.word_stride];
+      const Pair total = missing < 0 ? add_in_order(own, words[pair]) : Pair{NAN, NAN};
+      own = std::uint64_t{bits_of(total.second)} << 32 | bits_of(total.first);
+    }
+    column.drop(kPairs);
+    return result == WaitResult::kTimedOut && !peers_.stands_alone();
+  }
+
+  template <int kPeers>
+  [[nodiscard]] TILEPIPE_HOST_DEVICE Pair
+  add_in_order(std::uint64_t own, const std::uint64_t (&others)[kPeers]) const {
+    Pair total{};
+    const auto add = [&](std::uint64_t word) {
+      total = {total.first + widened(word), total.second + widened(word >> 32)};
+    };
+    for (int peer = 0; peer < kPeers; ++peer) {
+      if (peer == peers_.device) add(own);
+      if (peer + 1 < peers_.devices) add(others[peer]);
+    }
+    if (peers_.device == kPeers) add(own);
+    return total;
   }
 
   /// The peers hear of it before any NaN of this rank's can reach them.

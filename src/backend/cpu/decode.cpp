@@ -1,5 +1,6 @@
 // The decode kernel's schedule on threads.
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <limits>
 #include <thread>
@@ -74,11 +75,14 @@ class DecodeTile {
       words.push_back(sum.send(place, {first + bias, second + bias}));
     });
     if (peers.inboxes[peers.device] == nullptr) return;
-    auto own = words.begin();
-    for_each_pair([&](int place, int i, float& first, float& second) {
-      const PeerSum::Pair total = sum.receive(place, *own++, [&](std::uint32_t epoch) {
-        report((first_column_ + i) / kLinkColumns, epoch);
-      });
+    const int pairs = static_cast<int>(last / 2 + 1);
+    for (int i = 0; i < columns_; ++i) {
+      sum.receive({&words[i], columns_, first_column_ + i, tiling_.outputs, pairs},
+                  [&](std::uint32_t epoch) { report((first_column_ + i) / kLinkColumns, epoch); });
+    }
+    auto word = words.begin();
+    for_each_pair([&](int /*place*/, int /*i*/, float& first, float& second) {
+      const auto total = std::bit_cast<PeerSum::Pair>(*word++);
       second = total.second;
       first = total.first;
     });

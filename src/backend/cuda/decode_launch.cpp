@@ -11,12 +11,13 @@ namespace {
 
 namespace decode = kernels::decode;
 
-template <bool kHasFourBits>
+template <bool kHasFourBits, bool kHasSums>
 const void* load_kernel(int ordinal, DType dtype, int tokens, bool has_experts = false) {
-  const auto find = has_experts ? decode::find_kernel<DType::kBFloat16, true, kHasFourBits>
+  const auto find = has_experts
+                        ? decode::find_kernel<DType::kBFloat16, true, kHasFourBits, kHasSums>
                     : dtype == DType::kBFloat16
-                        ? decode::find_kernel<DType::kBFloat16, false, kHasFourBits>
-                        : decode::find_kernel<DType::kFloat16, false, kHasFourBits>;
+                        ? decode::find_kernel<DType::kBFloat16, false, kHasFourBits, kHasSums>
+                        : decode::find_kernel<DType::kFloat16, false, kHasFourBits, kHasSums>;
   const void* kernel = find(tokens);
   load_with_shared_bytes(kernel, ordinal, decode::kSharedBytes);
   return kernel;
@@ -100,7 +101,9 @@ decode::StackOperands describe_stack(const Experts& experts, int index) {
 }  // namespace
 
 const void* load_decode_kernel(const DecodeLaunch& request) {
-  const auto load = request.has_four_bits() ? load_kernel<true> : load_kernel<false>;
+  const auto load = request.has_four_bits()
+                        ? (request.peers ? load_kernel<true, true> : load_kernel<true, false>)
+                        : (request.peers ? load_kernel<false, true> : load_kernel<false, false>);
   return load(request.execution.device.gpu, request.dtype, request.schedule.tokens,
               request.experts != nullptr);
 }
@@ -167,7 +170,7 @@ Residency query_decode_residency(int ordinal) {
   const CurrentDevice current(ordinal);
   const RelaxedCapture relaxed;
   // All variants have one block on an SM.
-  const void* kernel = load_kernel<false>(ordinal, DType::kBFloat16, 1);
+  const void* kernel = load_kernel<false, false>(ordinal, DType::kBFloat16, 1);
   Residency clusters{};
   for (unsigned shift = 0; shift < clusters.size(); ++shift) {
     cudaLaunchAttribute cluster{};

@@ -24,7 +24,8 @@ TILEPIPE_DEVICE void run_row_pass(const Block& block, const Task& work, int thre
   ptx::sync_warps<kEpilogueWarps>();
 }
 
-template <typename Block>
+/// The code for sums over devices would slow a layer that has none by a microsecond or two.
+template <bool kHasSums, typename Block>
 TILEPIPE_DEVICE void run_epilogue_warp(const Block& block, int warp) {
   const Parameters& parameters = block.parameters;
   const DecodeSchedule& schedule = block.schedule();
@@ -37,7 +38,8 @@ TILEPIPE_DEVICE void run_epilogue_warp(const Block& block, int warp) {
   TokenShares<Block> shares;
   block.for_each_task([&](const Assignment& next) {
     const Task& work = next.task;
-    const bool is_summed = work.is_finisher && parameters.stages[work.stage].peer_sum >= 0;
+    const bool is_summed =
+        kHasSums && work.is_finisher && parameters.stages[work.stage].peer_sum >= 0;
     if (!work.is_finisher) {
       next.slot.wait(shared.input_seen);
     } else if (work.kind == StageKind::kGemm) {
@@ -73,8 +75,10 @@ TILEPIPE_DEVICE void run_epilogue_warp(const Block& block, int warp) {
     shared.partials_released.arrive_in(
         block.lane & (schedule.cluster_size - 1),
         work.is_finisher && work.kind == StageKind::kGemm && block.lane < schedule.cluster_size);
-    if (is_summed && thread == 0) end_parts(parameters.peers, 1, *parameters.missed_deadline);
-    __syncwarp();
+    if constexpr (kHasSums) {
+      if (is_summed && thread == 0) end_parts(parameters.peers, 1, *parameters.missed_deadline);
+      __syncwarp();
+    }
   });
 }
 

@@ -83,7 +83,7 @@ TILEPIPE_DEVICE void run_helper_warp(const auto& block, int warp) {
   }
 }
 
-template <DType kDType, int kTokens, bool kHasExperts, bool kHasFourBits>
+template <DType kDType, int kTokens, bool kHasExperts, bool kHasFourBits, bool kHasSums>
 __global__ __launch_bounds__(kThreads, 1) void decode_kernel(
     const __grid_constant__ ParametersOf<kHasExperts, kHasFourBits> parameters) {
   extern __shared__ __align__(1024) std::uint8_t shared_bytes[];
@@ -109,22 +109,23 @@ __global__ __launch_bounds__(kThreads, 1) void decode_kernel(
     ptx::grow_registers<kMathRegisters>();
     run_math_warp(block, warp - kFirstMathWarp);
   } else {
-    // With the 4-bit loop or experts, a rank that all roles share no longer fits in a uniform
+    // With the 4-bit loop or sums, a rank that all roles share no longer fits in a uniform
     // register.
     auto own = block;
-    if constexpr (kHasFourBits || kHasExperts) own.rank = ptx::uniform_by_reduction(block.rank);
-    run_epilogue_warp(own, warp - kFirstEpilogueWarp);
+    if constexpr (kHasFourBits || kHasSums) own.rank = ptx::uniform_by_reduction(block.rank);
+    run_epilogue_warp<kHasSums>(own, warp - kFirstEpilogueWarp);
   }
 }
 
-template <DType kDType, bool kHasExperts, bool kHasFourBits>
+template <DType kDType, bool kHasExperts, bool kHasFourBits, bool kHasSums>
 const void* find_kernel(int tokens) {
   const int width = decode_width(tokens);
   return reinterpret_cast<const void*>(
-      width == 8    ? &decode_kernel<kDType, 8, kHasExperts, kHasFourBits>
-      : width == 16 ? &decode_kernel<kDType, 16, kHasExperts, kHasFourBits>
-      : width == 32 ? &decode_kernel<kDType, 32, kHasExperts, kHasFourBits>
-                    : &decode_kernel<kDType, kMaxDecodeTokens, kHasExperts, kHasFourBits>);
+      width == 8    ? &decode_kernel<kDType, 8, kHasExperts, kHasFourBits, kHasSums>
+      : width == 16 ? &decode_kernel<kDType, 16, kHasExperts, kHasFourBits, kHasSums>
+      : width == 32
+          ? &decode_kernel<kDType, 32, kHasExperts, kHasFourBits, kHasSums>
+          : &decode_kernel<kDType, kMaxDecodeTokens, kHasExperts, kHasFourBits, kHasSums>);
 }
 
 }  // namespace tilepipe::kernels::decode

@@ -118,7 +118,7 @@ template <bool kHasExperts, bool kHasFourBits,
 using ParametersOf = std::conditional_t<kHasFourBits, WithFourBits<Base>, Base>;
 
 /// The kernel for so many tokens, for cudaLaunchKernelExC. Each kind has a file of its own.
-template <DType kDType, bool kHasExperts, bool kHasFourBits>
+template <DType kDType, bool kHasExperts, bool kHasFourBits, bool kHasSums>
 const void* find_kernel(int tokens);
 
 }  // namespace tilepipe::kernels::decode

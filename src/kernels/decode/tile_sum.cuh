@@ -33,36 +33,31 @@ class TileSum {
     const float bias = sum.is_lost() ? poison() : FixedElement<Block::kDType>::widen(bits);
     const int panels = stage_.panels == Panels::kHalves ? 2 : 1;
     await_partials();
-    for_each_pair([&](std::uint8_t* partials, int place) {
+#pragma unroll 1
+    for (PeerSum::Column own = own_column(); own.pairs > 0; own.drop(1)) {
+      auto* partials = reinterpret_cast<std::uint8_t*>(own.words);
       PeerSum::Pair total{bias, bias};
 #pragma unroll 1
       for (int sender = 0; sender < block_.schedule().cluster_size; ++sender) {
-#pragma unroll 1
-        for (int panel = 0; panel < panels; ++panel) {
+#pragma unroll
+        for (int panel = 0; panel < 2; ++panel) {
+          if (panel == panels) break;
           auto& part = *reinterpret_cast<float2*>(partials + sender * block_.sender_bytes() +
                                                   panel * kPairBytes / 2);
           total = {total.first + part.x, total.second + part.y};
           part = {};
         }
       }
-      const std::uint64_t word = sum.send(place, total);
-      *reinterpret_cast<float2*>(partials) = {__uint_as_float(static_cast<std::uint32_t>(word)),
-                                              __uint_as_float(word >> 32)};
-    });
+      *own.words = sum.send(own.place, total);
+    }
     __syncwarp();
   }
 
   TILEPIPE_DEVICE void receive() const {
     if (peers_.inboxes[peers_.device] != nullptr) {
-      const PeerSum sum(peers_, number_);
-      for_each_pair([&](std::uint8_t* partials, int place) {
-        auto& part = *reinterpret_cast<float2*>(partials);
-        const auto own = std::uint64_t{__float_as_uint(part.y)} << 32 | __float_as_uint(part.x);
-        const PeerSum::Pair total = sum.receive(place, own, [&](std::uint32_t epoch) {
-          record_link_miss(*block_.parameters.missed_deadline, peers_.device, work_,
-                           column_ / kLinkColumns, epoch, 0);
-        });
-        part = {total.first, total.second};
+      PeerSum(peers_, number_).receive(own_column(), [&](std::uint32_t epoch) {
+        record_link_miss(*block_.parameters.missed_deadline, peers_.device, work_,
+                         column_ / kLinkColumns, epoch, 0);
       });
     }
     __syncwarp();
@@ -74,21 +69,23 @@ class TileSum {
     return in_tile_ < stage_.tile_columns && column_ < stage_.outputs;
   }
 
-  /// Calls `visit` with the first sender's partials, as send_partials() lays them out.
-  TILEPIPE_DEVICE void for_each_pair(auto visit) const {
+  /// In the first sender's partials, as send_partials() lays them out.
+  TILEPIPE_DEVICE PeerSum::Column own_column() const {
     const DecodeSchedule& schedule = block_.schedule();
     const int panel = in_tile_ < stage_.panel_rows ? 0 : 1;
     const int row = in_tile_ - panel * stage_.panel_rows;
     const int offset = panel * kPairBytes / 2 +
                        (row / 16 * 8 + (row % 8 ^ row / 16)) * sizeof(float4) +
                        row / 8 % 2 * sizeof(float2);
-    const int tokens = has_column() ? schedule.tokens : 0;
-#pragma unroll 1
-    for (int own = first_pair_;; own += kEpilogueThreads >> shift_) {
-      const int pair = (own << schedule.cluster_shift) + block_.rank;
-      if (2 * pair >= tokens) break;
-      visit(block_.shared.partials + own * kPairBytes + offset, pair * stage_.outputs + column_);
-    }
+    const int step = kEpilogueThreads >> shift_;
+    const int first = (first_pair_ << schedule.cluster_shift) + block_.rank;
+    const int stride = step << schedule.cluster_shift;
+    const int pairs = has_column() ? (schedule.tokens + 1) / 2 : 0;
+    return {reinterpret_cast<std::uint64_t*>(block_.shared.partials + first_pair_ * kPairBytes +
+                                             offset),
+            step * kPairBytes / static_cast<int>(sizeof(std::uint64_t)),
+            first * stage_.outputs + column_, stride * stage_.outputs,
+            (pairs - first + stride - 1) >> (__ffs(stride) - 1)};
   }
 
   const Block& block_;
