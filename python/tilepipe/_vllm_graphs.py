@@ -75,7 +75,8 @@ class CompiledBlocks:
         self._most_tokens = max(ends, default=0)
         self._summing: SummingRewriter | None = None
         self._summed_tokens = 0
-        self._sums: dict[nn.Module, str] = {}
+        self._summed: set[nn.Module] = set()
+        self._why_not_summed: dict[nn.Module, str | None] = {}
         self._prefills: set[nn.Module] = set()
         self._prefill_tokens = sys.maxsize
         takes_prefills = limits.dense_max_tokens and limits.dense_prefill_min_tokens
@@ -102,7 +103,7 @@ class CompiledBlocks:
         try:
             most = most_summed_tokens(self.config, next(model.parameters()).device, limit)
         except Declined as error:
-            self._sums = dict.fromkeys(blocks, f" (the all-reduces stay vLLM's, as {error})")
+            self._why_not_summed = dict.fromkeys(blocks, str(error))
             return
         self._summing = SummingRewriter(model, get_tp_group().cpu_group, is_sum, most)
         self._summed_tokens = most
@@ -118,8 +119,9 @@ class CompiledBlocks:
         config, compilation = self.config, self.config.compilation_config
         known = compilation.compile_ranges_endpoints
         endpoints = sorted({*known, *(end for end in ends if end < max(known))})
-        measured = replace(self._limits, summed_max_tokens=self._summed_tokens)
-        mark_compile_cache(config, "tilepipe_graphs", measured)
+        # A graph finds its process group by name.
+        sums = self._summing and (self._summed_tokens, get_tp_group().cpu_group.group_name)
+        mark_compile_cache(config, "tilepipe_graphs", (self._limits, sums))
         compilation.compile_ranges_endpoints = endpoints
         key = json.dumps([config.compile_factors(), config.parallel_config.rank], default=str)
         name = hashlib.sha256(key.encode()).hexdigest()
@@ -158,12 +160,8 @@ class CompiledBlocks:
         if self._summing is not None and tokens.end <= self._summed_tokens:
             summing = replace(reader, takes_sums=True, expert_blocks=[])
             piece, outcomes = self._summing.rewrite(piece, summing, input_of)
-            for each in outcomes:
-                self._sums[each.block] = (
-                    f", and `layer` with the all-reduces up to {tokens.end}"
-                    if each.operation
-                    else f" (the all-reduces stay vLLM's, as {each.reason})"
-                )
+            self._summed |= {each.block for each in outcomes if each.operation}
+            self._why_not_summed |= {each.block: each.reason for each in outcomes}
         piece, outcomes = self._rewriter.rewrite(piece, reader, input_of)
         # Ranges come in rising order, so a block's last success has its highest token count.
         for each in outcomes:
@@ -177,18 +175,22 @@ class CompiledBlocks:
                 self._outcomes[each.block] = f"`{each.operation}` up to {most}{note}"
         return piece
 
+    def _fate_of(self, block: nn.Module) -> str:
+        fate = self._outcomes.get(block, self._default)
+        if block in self._summed:
+            summed = f"`layer` with the all-reduces up to {self._summed_tokens} tokens"
+            fate = f"{summed}, {fate}" if block in self._outcomes else summed
+        if block in self._prefills:
+            fate += f", and from {self._prefill_tokens} on"
+        if block not in self._summed and (reason := self._why_not_summed.get(block)):
+            fate += f" (the all-reduces stay vLLM's, as {reason})"
+        return fate
+
     def fates(self) -> Fates:
         """Ask once vLLM has compiled, or loaded from its cache."""
         dense = [each for each in self._dense if each in self._outcomes or each not in self._shared]
         nouns = dict.fromkeys(dense, "dense block") | dict.fromkeys(self._experts, "expert layer")
-        large = dict.fromkeys(self._prefills, f", and from {self._prefill_tokens} on")
-
-        def fate(block: nn.Module) -> str:
-            sums = self._sums.get(block, "")
-            own = self._outcomes.get(block, "`layer`" if sums.startswith(",") else self._default)
-            return own + large.get(block, "") + sums
-
-        counts = Fates((noun, fate(block)) for block, noun in nouns.items())
+        counts = Fates((noun, self._fate_of(block)) for block, noun in nouns.items())
         if self._notes is None:
             return counts
         # A cached graph is not rewritten again, so the run that compiled it leaves a note.

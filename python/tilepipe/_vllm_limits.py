@@ -74,9 +74,9 @@ def limits_of(config: Any, device: torch.device) -> Limits:
     return _for_any_count(limits) if options_of_calls().batch_invariant else limits
 
 
-def mark_compile_cache(config: Any, key: str, limits: Limits) -> None:
+def mark_compile_cache(config: Any, key: str, settings: object) -> None:
     """vLLM hashes `additional_config` into its cache's key. This adds all that shapes a graph."""
-    digest = hashlib.sha256(repr(limits).encode())
+    digest = hashlib.sha256(repr(settings).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     config.additional_config = config.additional_config | {key: digest.hexdigest()}

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from engines import PROMPTS, SETTINGS, largest_difference, operations_of, start, tokens_of
+from test_models import FP8_TOLERANCE, TOLERANCE
 
 SUMMED = SETTINGS | {"summed_max_tokens": 64}
-TOLERANCE = 0.04
 
 
 def slow_down(monkeypatch, module, is_slow):
@@ -34,8 +34,8 @@ def let_sums_win(monkeypatch, most_tokens):
     slow_down(monkeypatch, _vllm_sums, is_slow)
 
 
-def run_two_ranks(model):
-    with start(model, settings=SUMMED, tensor_parallel_size=2) as engine:
+def run_two_ranks(model, **options):
+    with start(model, settings=SUMMED, tensor_parallel_size=2, **options) as engine:
         answers, ranks = engine.run()
     assert engine.lines[0] == engine.lines[1]
     assert ranks[0] == ranks[1]
@@ -47,14 +47,25 @@ def test_layer_does_the_all_reduces_as_far_as_that_is_faster(checkpoint, stock, 
     expected = stock(model)
     let_sums_win(monkeypatch, 32)
     answers, calls, line = run_two_ranks(model)
-    assert line == (
-        "tilepipe: 2 dense blocks: `mlp` up to 64 tokens, and `layer` with the all-reduces up to 32"
-    )
+    assert line.endswith("`layer` with the all-reduces up to 32 tokens, `mlp` up to 64 tokens")
     assert max(tokens_of(calls, "layer_in_group")) == 32
     assert tokens_of(calls, "mlp").keys() == {33, 64}
     # Only the embedding's is left.
     assert (calls["all_reduce", 32], calls["all_reduce", 33]) == (1, 5)
     assert largest_difference(answers, expected) < TOLERANCE
+
+
+def test_inductor_keeps_the_sums_of_fp8_shards_also_from_the_cache(checkpoint, stock, monkeypatch):
+    model = checkpoint("qwen3", "block")
+    expected = stock(model)
+    let_sums_win(monkeypatch, 64)
+    for _ in range(2):
+        answers, calls, line = run_two_ranks(
+            model, compilation_config={"mode": 3, "backend": "inductor"}
+        )
+        assert line.endswith("2 dense blocks: `layer` with the all-reduces up to 32 tokens")
+        assert max(tokens_of(calls, "layer_in_group")) == 32
+        assert largest_difference(answers, expected) < FP8_TOLERANCE
 
 
 @pytest.mark.parametrize(
