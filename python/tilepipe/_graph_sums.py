@@ -1,6 +1,5 @@
 """Rewrites a tensor-parallel graph, so that `layer` also does the all-reduces in its span."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,6 @@ from tilepipe._graph_spans import Part, Span
 from tilepipe._options import Options
 from tilepipe._parallel_layer import is_summed_in_launch
 from tilepipe._parts import Mlp
-from tilepipe._torch_private import store_of
 
 # Only this kernel has the sums.
 OPTIONS = Options(kernel="decode")
@@ -34,8 +32,7 @@ class SummingRewriter(Rewriter):
     ) -> None:
         super().__init__(model, OPTIONS, group)
         self._is_sum, self._most_tokens = is_sum, most_tokens
-        self._ranks, self._store = dist.get_world_size(group), store_of(group)
-        self._comparisons = itertools.count()
+        self._ranks = dist.get_world_size(group)
 
     def _ends_call(self, reader: Reader, node: Node) -> bool:
         return reader.is_collective(node) and not self._is_sum(node)
@@ -59,11 +56,7 @@ class SummingRewriter(Rewriter):
         parts: dict[Call, Part],
         given: dict[Node, object],
     ) -> str | None:
-        """The first rank's verdict holds for all, or their collectives would not pair up."""
-        own = self._misfit(span, parts) or super()._compare(module, span, reader, parts, given)
-        key = f"tilepipe/comparison {next(self._comparisons)}"
-        verdict = self._store.compare_set(key, "", f":{own or ''}")
-        return verdict.decode()[1:] or None
+        return self._misfit(span, parts) or super()._compare(module, span, reader, parts, given)
 
     def _misfit(self, span: Span[Call], parts: dict[Call, Part]) -> str | None:
         def rows_like(node: Any) -> Any:
@@ -78,6 +71,6 @@ class SummingRewriter(Rewriter):
         try:
             x, residual = map(rows_like, span.activations)
             fits = is_summed_in_launch(self._ranks, x, residual, keywords, OPTIONS)
-        except Exception as error:  # The other ranks need a verdict, whatever it is.
+        except Exception as error:
             return reason_of(error)
         return None if fits else "its sums do not fit one launch"

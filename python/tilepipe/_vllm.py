@@ -8,6 +8,7 @@ from typing import Any
 
 from tilepipe._agreement import Fates, reason_of
 from tilepipe._vllm_limits import limits_of, mark_compile_cache, require_suitable
+from tilepipe._vllm_ranks import OutOfStep
 
 # The hooks are no public interface, and a comparison cannot show what else a release has changed.
 _RELEASE = (0, 36)
@@ -24,7 +25,9 @@ def _summary(fates: Fates) -> str:
 def _stepping_aside_on_error() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Whatever it is, vLLM can serve without us.
+    except OutOfStep:
+        raise
+    except Exception as error:  # Whatever else it is, vLLM can serve without us.
         _LOGGER.warning("tilepipe: steps aside, as %s", reason_of(error))
 
 

@@ -26,10 +26,11 @@ from vllm.distributed import get_tp_group
 
 from tilepipe._agreement import Declined, Fates, reason_of
 from tilepipe._graph_calls import value_of
-from tilepipe._graph_rewrite import Rewriter
+from tilepipe._graph_rewrite import Outcome, Rewriter
 from tilepipe._graph_sums import SummingRewriter
 from tilepipe._vllm_limits import Limits, mark_compile_cache, options_of_calls
 from tilepipe._vllm_modules import ModuleReader, is_block, is_wide, most_routed_tokens, most_tokens
+from tilepipe._vllm_ranks import Poll
 from tilepipe._vllm_routed import expose_weights, is_expert_block, require_routable
 from tilepipe._vllm_sums import is_sum, most_summed_tokens
 
@@ -106,7 +107,7 @@ class CompiledBlocks:
             self._why_not_summed = dict.fromkeys(blocks, str(error))
             return
         self._summing = SummingRewriter(model, get_tp_group().cpu_group, is_sum, most)
-        self._summed_tokens = most
+        self._summed_tokens, self._poll = most, Poll(get_tp_group().cpu_group)
 
     def _is_routable(self, block: nn.Module) -> bool:
         try:
@@ -140,28 +141,45 @@ class CompiledBlocks:
         # vLLM passes fake inputs when it only puts cached pieces together again.
         self._was_compiled |= any(map(self._rewriter.owners.of, inputs))
 
+        def input_of(node: Node) -> Any:
+            return given.get(id(value_of(node)))
+
         def compile_rewritten(piece: GraphModule, *arguments: Any, **keywords: Any) -> Any:
             try:
                 tokens = keywords["compile_range"]
+                reader = ModuleReader(self.config, self._limits, tokens, self._routable)
+                if tokens.end <= self._summed_tokens and self._was_compiled:
+                    piece = self._with_sums(piece, reader, input_of)
                 if tokens.end <= self._most_tokens or tokens.start >= self._prefill_tokens:
-                    piece = self._rewritten(piece, tokens, given)
+                    piece = self._rewritten(piece, reader, input_of)
             except Exception as error:  # The piece is still whole, so vLLM can go on.
                 self._default = f"left to vLLM, as {reason_of(error)}"
             return compile_piece(piece, *arguments, **keywords)
 
         return compile_rewritten
 
-    def _rewritten(self, piece: GraphModule, tokens: Any, given: dict[int, Any]) -> GraphModule:
-        reader = ModuleReader(self.config, self._limits, tokens, self._routable)
+    def _with_sums(
+        self, piece: GraphModule, reader: ModuleReader, input_of: Callable[[Node], object]
+    ) -> GraphModule:
+        """Only if all ranks would take the same ones, or their collectives would not pair up."""
+        assert self._summing is not None
+        reader = replace(reader, takes_sums=True, expert_blocks=[])
+        try:
+            summed, outcomes = self._summing.rewrite(piece, reader, input_of)
+        except Exception as error:  # The other ranks must hear of it.
+            summed, outcomes = piece, [Outcome(b, None, reason_of(error)) for b in self._dense]
+        # A rank that loads its graphs from the cache is absent. It has made this choice before.
+        if len(set(self._poll.gather(str([each.operation for each in outcomes])) or ())) > 1:
+            reason = "another rank objected"
+            summed, outcomes = piece, [Outcome(o.block, None, o.reason or reason) for o in outcomes]
+        self._summed |= {each.block for each in outcomes if each.operation}
+        self._why_not_summed |= {each.block: each.reason for each in outcomes}
+        return summed
 
-        def input_of(node: Node) -> Any:
-            return given.get(id(value_of(node)))
-
-        if self._summing is not None and tokens.end <= self._summed_tokens:
-            summing = replace(reader, takes_sums=True, expert_blocks=[])
-            piece, outcomes = self._summing.rewrite(piece, summing, input_of)
-            self._summed |= {each.block for each in outcomes if each.operation}
-            self._why_not_summed |= {each.block: each.reason for each in outcomes}
+    def _rewritten(
+        self, piece: GraphModule, reader: ModuleReader, input_of: Callable[[Node], object]
+    ) -> GraphModule:
+        tokens = reader.tokens
         piece, outcomes = self._rewriter.rewrite(piece, reader, input_of)
         # Ranges come in rising order, so a block's last success has its highest token count.
         for each in outcomes:

@@ -27,7 +27,7 @@ from tilepipe._vllm_experts import (
     stacks_of,
 )
 from tilepipe._vllm_limits import Limits
-from tilepipe._vllm_ranks import require_peers, slowest_us
+from tilepipe._vllm_ranks import as_peers, slowest_us
 
 _EXCHANGE = "MoEPrepareAndFinalizeNaiveDPEPModular"
 _HALVINGS = 4
@@ -41,8 +41,8 @@ def _require_spreadable(config: Any, layer: Any, limits: Limits) -> None:
     require_plain(layer, _EXCHANGE)
     if layer.moe_config.ep_size != parallel.data_parallel_size:
         raise Declined("the ranks exchange tokens, and do not each hold whole experts")
-    if parallel.enable_eplb or parallel.use_ubatching:
-        raise Declined("experts move between ranks, or two batches overlap")
+    if parallel.enable_eplb:
+        raise Declined("experts move between ranks")
 
 
 @contextmanager
@@ -61,24 +61,23 @@ class _Spread:
     def __init__(self, config: Any, layer: Any) -> None:
         self._config, self._group = config, get_ep_group().cpu_group
         self._ranks = dist.get_world_size(self._group)
-        require_peers(config, "ParallelMoe", self._group, layer.w13_weight.device)
-        most = config.scheduler_config.max_num_batched_tokens
-        keywords = stacks_of(layer) | settings_of(layer)
-        self._block = ParallelMoe(**keywords, group=self._group, sharded=True, max_tokens=most)
         self._most_captured = config.compilation_config.max_cudagraph_capture_size or 0
-
-        wins = []
-        for tokens in (most >> halvings for halvings in range(_HALVINGS)):
-            if not self._block._fits_peers(
-                layer.moe_config.experts_per_token, tokens * self._ranks
-            ):
-                continue
-            if not self._is_faster(layer, max(tokens, 1)):
-                break
-            wins.append(tokens * self._ranks)
+        most = config.scheduler_config.max_num_batched_tokens
+        settings = most, self._most_captured
+        with as_peers(config, "ParallelMoe", self._group, layer.w13_weight.device, settings):
+            keywords = stacks_of(layer) | settings_of(layer)
+            self._block = ParallelMoe(**keywords, group=self._group, sharded=True, max_tokens=most)
+            wins = list(self._winning_totals(layer, most))
         if not wins:
             raise Declined("vLLM's exchange of tokens measured faster")
         self.totals = range(wins[-1], wins[0] + 1)
+
+    def _winning_totals(self, layer: Any, most_tokens: int) -> Iterator[int]:
+        for tokens in (most_tokens >> halvings for halvings in range(_HALVINGS)):
+            if self._block._fits_peers(layer.moe_config.experts_per_token, tokens * self._ranks):
+                if not self._is_faster(layer, max(tokens, 1)):
+                    return
+                yield tokens * self._ranks
 
     def _is_faster(self, layer: Any, tokens: int) -> bool:
         x, weights, ids = random_tokens(layer, self._config, tokens)

@@ -13,7 +13,7 @@ from tilepipe._graph_sums import OPTIONS
 from tilepipe._layer import layer
 from tilepipe._parallel_layer import is_summed_in_launch
 from tilepipe._parts import Linear, Mlp
-from tilepipe._vllm_ranks import require_peers, slowest_us
+from tilepipe._vllm_ranks import as_peers, slowest_us
 
 # Few, since each outcome has compiled graphs of its own.
 _TIMED_TOKENS = (4, 16, 32, 64)
@@ -55,12 +55,12 @@ def most_summed_tokens(config: Any, device: torch.device, limit: int) -> int:
         if not compilation.cudagraph_mode.has_piecewise_cudagraphs():
             raise Declined("not every small step is a CUDA graph")
         limit = min(limit, compilation.max_cudagraph_capture_size)
-    require_peers(config, "layer", get_tp_group().cpu_group, device)
     most = 0
-    for tokens in sorted({min(each, limit) for each in _TIMED_TOKENS}):
-        if not _sums_are_faster(config, device, tokens):
-            break
-        most = tokens
+    with as_peers(config, "layer", get_tp_group().cpu_group, device, limit):
+        for tokens in sorted({min(each, limit) for each in _TIMED_TOKENS}):
+            if not _sums_are_faster(config, device, tokens):
+                break
+            most = tokens
     if not most:
         raise Declined("vLLM's all-reduce measured faster")
     return most

@@ -116,6 +116,21 @@ def _save_time():
     gc.disable()
 
 
+def slowed(measure, is_slow):
+    """A CPU's times say nothing, so each is taken and then outweighed."""
+    return lambda call, *rest, **more: measure(call, *rest, **more) + 1e9 * is_slow(call)
+
+
+def _let_exchange_win(winner):
+    """Data-parallel workers are spawned, so they inherit nothing but the environment."""
+    from tilepipe import ParallelMoe, _vllm_spread
+
+    _vllm_spread.slowest_us = slowed(
+        _vllm_spread.slowest_us,
+        lambda call: isinstance(call.func, ParallelMoe) != (winner == "tilepipe"),
+    )
+
+
 def _keep_line(record):
     """Where the tests read the plugin's lines from every process."""
     with Path(os.environ["PLUGIN_LOG"]).open("a") as log:
@@ -129,5 +144,7 @@ def register():
     _compile_as_for_a_gpu()
     _supply_kernels()
     _supply_exchanges()
+    if winner := os.getenv("FASTER_EXCHANGE"):
+        _let_exchange_win(winner)
     # A filter, unlike a handler, outlasts vLLM's set-up of logging.
     logging.getLogger("vllm.tilepipe").addFilter(_keep_line)

@@ -8,20 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
+from cpu_platform import slowed
 from engines import PROMPTS, SETTINGS, largest_difference, operations_of, start, tokens_of
 from test_models import FP8_TOLERANCE, TOLERANCE
 
 SUMMED = SETTINGS | {"summed_max_tokens": 64}
-
-
-def slow_down(monkeypatch, module, is_slow):
-    """A CPU's times say nothing, so each is taken and then outweighed. Ranks inherit it."""
-    measure = module.slowest_us
-
-    def slowest_us(call, *arguments, **keywords):
-        return measure(call, *arguments, **keywords) + 1e9 * is_slow(call)
-
-    monkeypatch.setattr(module, "slowest_us", slowest_us)
 
 
 def let_sums_win(monkeypatch, most_tokens):
@@ -31,22 +22,22 @@ def let_sums_win(monkeypatch, most_tokens):
         is_winning = len(call.args[0]) <= most_tokens
         return call.func.__name__ == "all_reduce" if is_winning else "group" in call.keywords
 
-    slow_down(monkeypatch, _vllm_sums, is_slow)
+    monkeypatch.setattr(_vllm_sums, "slowest_us", slowed(_vllm_sums.slowest_us, is_slow))
 
 
 def run_two_ranks(model, **options):
     with start(model, settings=SUMMED, tensor_parallel_size=2, **options) as engine:
         answers, ranks = engine.run()
-    assert engine.lines[0] == engine.lines[1]
     assert ranks[0] == ranks[1]
-    return answers, ranks[0], engine.lines[0]
+    return answers, ranks[0], engine.lines
 
 
 def test_layer_does_the_all_reduces_as_far_as_that_is_faster(checkpoint, stock, monkeypatch):
     model = checkpoint("qwen3")
     expected = stock(model)
     let_sums_win(monkeypatch, 32)
-    answers, calls, line = run_two_ranks(model)
+    answers, calls, (line, other) = run_two_ranks(model)
+    assert line == other
     assert line.endswith("`layer` with the all-reduces up to 32 tokens, `mlp` up to 64 tokens")
     assert max(tokens_of(calls, "layer_in_group")) == 32
     assert tokens_of(calls, "mlp").keys() == {33, 64}
@@ -56,13 +47,14 @@ def test_layer_does_the_all_reduces_as_far_as_that_is_faster(checkpoint, stock, 
 
 
 def test_inductor_keeps_the_sums_of_fp8_shards_also_from_the_cache(checkpoint, stock, monkeypatch):
-    model = checkpoint("qwen3", "block")
+    model = checkpoint("qwen3", "row")
     expected = stock(model)
     let_sums_win(monkeypatch, 64)
     for _ in range(2):
-        answers, calls, line = run_two_ranks(
+        answers, calls, (line, other) = run_two_ranks(
             model, compilation_config={"mode": 3, "backend": "inductor"}
         )
+        assert line == other
         assert line.endswith("2 dense blocks: `layer` with the all-reduces up to 32 tokens")
         assert max(tokens_of(calls, "layer_in_group")) == 32
         assert largest_difference(answers, expected) < FP8_TOLERANCE
@@ -88,14 +80,16 @@ def test_all_ranks_keep_the_all_reduces(reason, checkpoint, stock, monkeypatch):
             return -result if self._is_sum(node) else result
 
         monkeypatch.setattr(rewriter, "_run_node", negated_sums)
-    answers, calls, line = run_two_ranks(model)
-    assert "`mlp` up to 64 tokens (the all-reduces stay vLLM's, as " in line
-    assert reason in line
+    answers, calls, lines = run_two_ranks(model)
+    for line in lines:
+        assert "`mlp` up to 64 tokens (the all-reduces stay vLLM's, as " in line
+        assert reason in line
+    assert len(lines) == 2
     assert operations_of(calls) == {"mlp"}
     assert largest_difference(answers, expected) < TOLERANCE
 
 
-def test_ranks_follow_one_verdict(checkpoint, stock, monkeypatch):
+def test_one_ranks_objection_holds_for_all(checkpoint, stock, monkeypatch):
     from tilepipe import _graph_sums
 
     model = checkpoint("qwen3")
@@ -105,7 +99,10 @@ def test_ranks_follow_one_verdict(checkpoint, stock, monkeypatch):
     monkeypatch.setattr(
         _graph_sums.SummingRewriter, "_misfit", lambda *_: verdicts[torch.distributed.get_rank()]
     )
-    answers, _, _ = run_two_ranks(model)
+    answers, calls, lines = run_two_ranks(model)
+    reasons = sorted(line.rsplit("as ", 1)[1] for line in lines)
+    assert reasons == ["another rank objected)", "rank 1 objects)"]
+    assert operations_of(calls) == {"mlp"}
     assert largest_difference(answers, expected) < TOLERANCE
 
 
@@ -125,11 +122,9 @@ def run_data_parallel_rank(model, port, rank):
 
 @pytest.mark.parametrize("wins", [True, False], ids=["faster", "slower"])
 def test_data_parallel_ranks_share_their_experts(wins, checkpoint, stock, monkeypatch):
-    from tilepipe import _vllm_spread
-
     model = checkpoint("glm4_moe")
     expected = stock(model)
-    slow_down(monkeypatch, _vllm_spread, lambda call: hasattr(call.func, "__self__") == wins)
+    monkeypatch.setenv("FASTER_EXCHANGE", "tilepipe" if wins else "vllm")
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as ranks:

@@ -7,7 +7,9 @@ import dataclasses
 import os
 import time
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -23,6 +25,7 @@ from graphs import capture
 from layer_shards import assert_shards_right, run_of, shard_of
 from layers import PARTS, map_layer, random_layer, run_layer
 from tilepipe import _handshake, _parallel_moe, _peers, _vllm_ranks
+from tilepipe._agreement import Declined
 
 PATIENT_S, IMPATIENT_S = 60, 3
 LOST = "has lost step with the others"
@@ -322,6 +325,53 @@ def the_plugin_takes_the_slowest_ranks_time(rank):
         assert (time_us > 500) == (with_host or values.is_cpu), time_us
 
 
+def as_peers(rank, settings=0, use_ubatching=False):
+    config = SimpleNamespace(parallel_config=SimpleNamespace(nnodes=1, use_ubatching=use_ubatching))
+    return _vllm_ranks.as_peers(config, "layer", rank.group, torch.device("cpu"), settings)
+
+
+def try_as_peers(rank, *, fails=False, **keywords):
+    with as_peers(rank, **keywords):
+        if fails:
+            raise MemoryError("no room")
+
+
+def the_plugins_ranks_decline_alike(rank):
+    for reason, keywords in {
+        "two batches overlap": {"use_ubatching": True},
+        "different settings": {"settings": rank.index},
+        "MemoryError: no room": {"fails": rank.is_last},
+    }.items():
+        with pytest.raises(Declined, match=reason):
+            try_as_peers(rank, **keywords)
+        try_as_peers(rank)
+
+
+@mock.patch.object(_vllm_ranks, "_PATIENCE", timedelta(seconds=0.1))
+def the_plugin_outlasts_an_absent_rank(rank):
+    if rank.is_last:
+        dist.barrier(rank.group)
+    with pytest.raises(Declined, match="another rank did not take part"):
+        try_as_peers(rank)
+    if not rank.is_last:
+        dist.barrier(rank.group)
+
+
+@mock.patch.object(_vllm_ranks, "_PATIENCE", timedelta(seconds=PATIENT_S))
+def the_plugin_does_not_step_aside_from_ranks_that_wait(rank):
+    def leave_ahead_of_a_collective():
+        with as_peers(rank):
+            _vllm_ranks._PATIENCE = timedelta(seconds=0.1)
+            if rank.is_last:
+                raise MemoryError("no room")
+            dist.barrier(rank.group)
+
+    with pytest.raises(_vllm_ranks.OutOfStep, match="no room" if rank.is_last else "another one"):
+        leave_ahead_of_a_collective()
+    if rank.is_last:
+        dist.barrier(rank.group)
+
+
 def layers_under_autograd_and_autocast(rank):
     call = random_expert_layer(rank.device, 5, shared="gated")
     expected = rank.layer(call)
@@ -457,6 +507,11 @@ def cases_for(transport):
         *[captured_calls] * (transport != "cpu"),
     ]
     if transport == "cpu":
+        on_two += [
+            the_plugins_ranks_decline_alike,
+            the_plugin_outlasts_an_absent_rank,
+            the_plugin_does_not_step_aside_from_ranks_that_wait,
+        ]
         on_two += map(
             apart,
             [
