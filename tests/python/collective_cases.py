@@ -7,9 +7,7 @@ import dataclasses
 import os
 import time
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -17,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import expert_blocks as moes
+import plugin_cases
 import tilepipe
 from blocks import CLAMP, assert_same_bits, bits
 from expert_layers import ROUTERS, random_expert_layer
@@ -24,8 +23,7 @@ from experts import only_rows, rerouted
 from graphs import capture
 from layer_shards import assert_shards_right, run_of, shard_of
 from layers import PARTS, map_layer, random_layer, run_layer
-from tilepipe import _handshake, _parallel_moe, _peers, _vllm_ranks
-from tilepipe._agreement import Declined
+from tilepipe import _handshake, _parallel_moe, _peers
 
 PATIENT_S, IMPATIENT_S = 60, 3
 LOST = "has lost step with the others"
@@ -312,66 +310,6 @@ def a_late_rank(rank):
         moes.assert_matches(moes.call(parallel, block), block)
 
 
-def the_plugin_takes_the_slowest_ranks_time(rank):
-    """One rank's host is slow, and no GPU is."""
-    values = torch.zeros(1, device=rank.device)
-
-    def call():
-        time.sleep(1e-3 * rank.is_last)
-        values.add_(1)
-
-    for with_host in (True, False):
-        time_us = _vllm_ranks.slowest_us(call, rank.group, values.device, with_host=with_host)
-        assert (time_us > 500) == (with_host or values.is_cpu), time_us
-
-
-def as_peers(rank, settings=0, use_ubatching=False):
-    config = SimpleNamespace(parallel_config=SimpleNamespace(nnodes=1, use_ubatching=use_ubatching))
-    return _vllm_ranks.as_peers(config, "layer", rank.group, torch.device("cpu"), settings)
-
-
-def try_as_peers(rank, *, fails=False, **keywords):
-    with as_peers(rank, **keywords):
-        if fails:
-            raise MemoryError("no room")
-
-
-def the_plugins_ranks_decline_alike(rank):
-    for reason, keywords in {
-        "two batches overlap": {"use_ubatching": True},
-        "different settings": {"settings": rank.index},
-        "MemoryError: no room": {"fails": rank.is_last},
-    }.items():
-        with pytest.raises(Declined, match=reason):
-            try_as_peers(rank, **keywords)
-        try_as_peers(rank)
-
-
-@mock.patch.object(_vllm_ranks, "_PATIENCE", timedelta(seconds=0.1))
-def the_plugin_outlasts_an_absent_rank(rank):
-    if rank.is_last:
-        dist.barrier(rank.group)
-    with pytest.raises(Declined, match="another rank did not take part"):
-        try_as_peers(rank)
-    if not rank.is_last:
-        dist.barrier(rank.group)
-
-
-@mock.patch.object(_vllm_ranks, "_PATIENCE", timedelta(seconds=PATIENT_S))
-def the_plugin_does_not_step_aside_from_ranks_that_wait(rank):
-    def leave_ahead_of_a_collective():
-        with as_peers(rank):
-            _vllm_ranks._PATIENCE = timedelta(seconds=0.1)
-            if rank.is_last:
-                raise MemoryError("no room")
-            dist.barrier(rank.group)
-
-    with pytest.raises(_vllm_ranks.OutOfStep, match="no room" if rank.is_last else "another one"):
-        leave_ahead_of_a_collective()
-    if rank.is_last:
-        dist.barrier(rank.group)
-
-
 def layers_under_autograd_and_autocast(rank):
     call = random_expert_layer(rank.device, 5, shared="gated")
     expected = rank.layer(call)
@@ -500,7 +438,7 @@ def cases_for(transport):
         a_rank_that_does_not_wait_learns_later,
         a_failed_self_test_leaves_the_data_to_the_group,
         a_late_rank,
-        *[the_plugin_takes_the_slowest_ranks_time] * (transport != "nccl"),
+        *[plugin_cases.the_plugin_takes_the_slowest_ranks_time] * (transport != "nccl"),
         layers_under_autograd_and_autocast,
         compiled_layers,
         a_rank_that_fails_within_a_call,
@@ -508,9 +446,9 @@ def cases_for(transport):
     ]
     if transport == "cpu":
         on_two += [
-            the_plugins_ranks_decline_alike,
-            the_plugin_outlasts_an_absent_rank,
-            the_plugin_does_not_step_aside_from_ranks_that_wait,
+            plugin_cases.the_plugins_ranks_decline_alike,
+            plugin_cases.the_plugin_outlasts_an_absent_rank,
+            plugin_cases.the_plugin_does_not_step_aside_from_ranks_that_wait,
         ]
         on_two += map(
             apart,
