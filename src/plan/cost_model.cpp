@@ -10,7 +10,7 @@ namespace tilepipe {
 namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
-constexpr double kTolerance = 1e-6;
+constexpr double kEpsilon = 1e-6;
 
 using StageCosts = std::array<TaskCost, kMaxLayers>;
 
@@ -103,7 +103,7 @@ class Playback {
   void hand_out_tickets() {
     for (std::size_t i = 0; i < cohorts_.size() && next_ticket_ < schedule_.ticket_count; ++i) {
       Cohort cohort = cohorts_[i];
-      if (cohort.is_busy || cohort.free_at_us > now_us_ + kTolerance) continue;
+      if (cohort.is_busy || cohort.free_at_us > now_us_ + kEpsilon) continue;
       cohort.work = task(schedule_, next_ticket_, 0);
       const StageSchedule& stage = stage_of(cohort);
       const int blocks = cohort.work.k_end - cohort.work.k_begin;
@@ -153,7 +153,7 @@ class Playback {
   [[nodiscard]] int published_up_to(int bound, double time_us) const {
     int last = -1;
     for (const Publication& each : published_) {
-      if (each.last_ticket < bound && each.time_us <= time_us + kTolerance)
+      if (each.last_ticket < bound && each.time_us <= time_us + kEpsilon)
         last = std::max(last, each.last_ticket);
     }
     return last;
@@ -164,7 +164,7 @@ class Playback {
     Demand load;
     double step_us = kNever;
     const auto wake_at = [&](double time_us) {
-      if (time_us > now_us_ + kTolerance) step_us = std::min(step_us, time_us - now_us_);
+      if (time_us > now_us_ + kEpsilon) step_us = std::min(step_us, time_us - now_us_);
     };
     for (Cohort& cohort : cohorts_) {
       if (!cohort.is_busy) {
@@ -195,7 +195,7 @@ class Playback {
   }
 
   [[nodiscard]] static bool is_loading(const Cohort& cohort) {
-    return cohort.is_busy && cohort.loaded < cohort.load_limit - kTolerance;
+    return cohort.is_busy && cohort.loaded < cohort.load_limit - kEpsilon;
   }
 
   /// When the cohort's product can end, given when each slice of its input was published.
@@ -231,7 +231,7 @@ class Playback {
 
   void finish_tasks() {
     for (Cohort& cohort : cohorts_) {
-      if (!cohort.is_busy || cohort.loaded < cohort.work.k_end - kTolerance) continue;
+      if (!cohort.is_busy || cohort.loaded < cohort.work.k_end - kEpsilon) continue;
       const double accumulated_us = std::max(multiplied_us(cohort), partials_ready_us(cohort));
       if (accumulated_us == kNever) continue;
       const double spread_us = machine_.finish_spread * dram_share_ * (now_us_ - cohort.started_us);
